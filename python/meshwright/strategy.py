@@ -10,6 +10,7 @@ from typing import Literal, get_args
 from meshwright.errors import UnsupportedError
 
 ZeroStage = Literal[0, 1, 2]
+Schedule = Literal["1f1b", "interleaved", "zero-bubble"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 
 
@@ -22,6 +23,19 @@ class Strategy:
 
     zero_group_size: int | None = None
     """Shard within groups of this many ranks and replicate between groups. Default: all ranks."""
+
+    tp: int = 1
+    """Ranks that divide each layer's heads, width and vocabulary among them."""
+
+    pp: int = 1
+    """Pipeline stages, each of which holds a part of the layers. The ranks that tp and pp leave
+    are data-parallel."""
+
+    schedule: Schedule = "1f1b"
+    """The order in which a pipeline's stages run their micro-batches."""
+
+    pp_chunks: int | None = None
+    """How many runs of layers a stage holds under the interleaved schedule. Default: 2."""
 
     precision: Precision = "auto"
     """The type that the model computes in. auto is bf16 where the device has it, else fp32.
@@ -50,13 +64,31 @@ class Strategy:
 
     def __post_init__(self) -> None:
         _require_choice("zero", self.zero, get_args(ZeroStage))
+        _require_choice("schedule", self.schedule, get_args(Schedule))
         _require_choice("precision", self.precision, get_args(Precision))
         for name in ("autocast", "master_weights", "recompute", "compile", "fused"):
             _require_choice(name, getattr(self, name), (False, True))
+        for name in ("tp", "pp"):
+            if type(size := getattr(self, name)) is not int or size < 1:
+                raise UnsupportedError(f"{name}={size!r} must be a positive integer.")
+        _require_positive("pp_chunks", self.pp_chunks, (int,))
         _require_positive("zero_group_size", self.zero_group_size, (int,))
         _require_positive("initial_scale", self.initial_scale, (int, float))
         _require_positive("clip_grad_norm", self.clip_grad_norm, (int, float))
         self._refuse_conflicts()
+
+    @property
+    def chunks_per_stage(self) -> int:
+        return 1 if self.schedule == "1f1b" else self.pp_chunks or 2
+
+    def dp_size(self, ranks: int) -> int:
+        """How many of `ranks` are data-parallel."""
+        if ranks % (self.tp * self.pp):
+            raise UnsupportedError(
+                f"tp={self.tp} and pp={self.pp} need a multiple of {self.tp * self.pp} ranks, but "
+                f"the job has {ranks}. Start that many, or make tp * pp divide {ranks}."
+            )
+        return ranks // (self.tp * self.pp)
 
     def shard_count(self, dp_size: int) -> int:
         """How many of `dp_size` data-parallel ranks share one copy of the optimizer state."""
@@ -76,6 +108,16 @@ class Strategy:
             raise UnsupportedError(
                 f"zero_group_size={self.zero_group_size} asks for sharding, but zero=0 shards "
                 "nothing. Use zero=1 or 2, or leave zero_group_size out."
+            )
+        if self.pp == 1 and self.schedule != "1f1b":
+            raise UnsupportedError(
+                f"schedule={self.schedule!r} orders a pipeline, but pp=1 makes none. "
+                "Set pp, or leave schedule out."
+            )
+        if self.pp_chunks is not None and self.schedule != "interleaved":
+            raise UnsupportedError(
+                f"pp_chunks applies to schedule='interleaved' only, not to {self.schedule!r}. "
+                "Leave it out."
             )
         if self.precision == "fp32" and (self.autocast or not self.master_weights):
             setting = "autocast=True" if self.autocast else "master_weights=False"

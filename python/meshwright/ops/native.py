@@ -1,5 +1,8 @@
 """Loads the native extensions and calls their kernels on torch's threads or current stream."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -12,6 +15,8 @@ from meshwright.errors import UnsupportedError
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
+
+_dry: ContextVar[bool] = ContextVar("dry", default=False)
 
 
 @cache
@@ -38,12 +43,27 @@ def run(kernel: str, device: torch.device, *arguments: object) -> None:
             function(*arguments, torch.cuda.current_stream().cuda_stream)
 
 
+@contextmanager
+def dry_run() -> Iterator[None]:
+    """Within this, values do not matter but torch must see what depends on what. So layers run
+    their torch references, and whatever would communicate returns a tensor of the right shape."""
+    token = _dry.set(True)
+    try:
+        yield
+    finally:
+        _dry.reset(token)
+
+
+def is_dry_run() -> bool:
+    return _dry.get()
+
+
 def accepts(*tensors: Tensor | None, cpu_only: bool = False) -> bool:
     """Whether a layer's kernel can take these tensors. Where not, its torch reference runs.
 
     torch.compile and torch.func cannot see into a kernel, so they get the reference too.
     """
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active() or _dry.get():
         return False
     return all(
         tensor is None

@@ -69,7 +69,7 @@ class TrainSettings:
                 f"nproc={self.nproc} was asked, but torchrun started {world_size} ranks. "
                 "Leave nproc out under torchrun."
             )
-        self.strategy.shard_count(world_size)
+        self.strategy.shard_count(self.strategy.dp_size(world_size))
         if self.data != PYTHON_HELP:
             find_files(self.data)
         _check_output(self.output_folder)
