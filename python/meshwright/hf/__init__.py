@@ -1,5 +1,6 @@
 """All use of transformers' internals. Nothing here imports transformers unless a model has."""
 
+from meshwright.hf.examples import example_batch
 from meshwright.hf.export import save_pretrained
 from meshwright.hf.fusions import fused_forward, is_transposed_linear
 from meshwright.hf.models import (
@@ -10,9 +11,11 @@ from meshwright.hf.models import (
     output_heads,
     without_caches,
 )
+from meshwright.hf.shrink import shrunken
 
 __all__ = [
     "control_caches",
+    "example_batch",
     "fp32_parameters",
     "fused_forward",
     "is_cache",
@@ -20,5 +23,6 @@ __all__ = [
     "last_before_loss",
     "output_heads",
     "save_pretrained",
+    "shrunken",
     "without_caches",
 ]
