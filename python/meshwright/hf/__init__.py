@@ -12,6 +12,7 @@ from meshwright.hf.models import (
     without_caches,
 )
 from meshwright.hf.shrink import shrunken
+from meshwright.hf.weights import reading_weights_with
 
 __all__ = [
     "control_caches",
@@ -22,6 +23,7 @@ __all__ = [
     "is_transposed_linear",
     "last_before_loss",
     "output_heads",
+    "reading_weights_with",
     "save_pretrained",
     "shrunken",
     "without_caches",
