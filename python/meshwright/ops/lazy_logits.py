@@ -5,6 +5,8 @@ A stock model calls its head, reshapes and perhaps scales the result, and passes
 storage. It follows those few steps on the hidden states, and turns cross-entropy into the fused
 loss. Any other use computes the real logits by replaying the steps, so the model and the user's
 criterion cannot tell the difference.
+
+Where ranks divide the vocabulary, lazy logits have the whole shape, and computing them gathers.
 """
 
 import math
@@ -22,7 +24,7 @@ from torch.utils._pytree import tree_map_only
 
 from meshwright.ops import native
 from meshwright.ops.linear import linear
-from meshwright.ops.loss import LogitMap, linear_cross_entropy
+from meshwright.ops.loss import ClassShard, LogitMap, count_classes, linear_cross_entropy
 from meshwright.ops.reference import pull_back
 
 
@@ -32,6 +34,7 @@ class HeadCall:
 
     weight: Tensor
     bias: Tensor | None
+    shard: ClassShard | None = None
     members: list["weakref.ref[LazyLogits]"] = field(default_factory=list)
     computed: bool = False
     grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
@@ -81,14 +84,16 @@ def _runs_again(grad_was_enabled: bool) -> bool:
     return in_checkpoint or grad_was_enabled != torch.is_grad_enabled()
 
 
-def head(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, lazily under `deferring`."""
+def head(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, shard: ClassShard | None = None
+) -> Tensor:
+    """`F.linear`, lazily under `deferring`. With a `shard`, of all ranks' weights together."""
     state = _deferring.get(None) if native.accepts(hidden, weight, bias) else None
     if state is None or _runs_again(state[1]) or torch.is_inference_mode_enabled():
-        return linear(hidden, weight, bias)
+        return _whole(linear(hidden, weight, bias), shard)
     dtype = native.autocast_type(weight)
     hidden = hidden.to(dtype, copy=True)  # the model is free to overwrite its own
-    call = HeadCall(weight, bias)
+    call = HeadCall(weight, bias, shard)
     state[0].add(call)
     return _defer(_Recipe(call, hidden, LogitMap(), dtype), lambda: _project(hidden, call))
 
@@ -105,7 +110,11 @@ class _Recipe:
 
 def _project(hidden: Tensor, call: HeadCall) -> Tensor:
     bias = None if call.bias is None else call.bias.to(hidden.dtype)
-    return linear(hidden, call.weight.to(hidden.dtype), bias)
+    return _whole(linear(hidden, call.weight.to(hidden.dtype), bias), call.shard)
+
+
+def _whole(logits: Tensor, shard: ClassShard | None) -> Tensor:
+    return logits if shard is None else shard.gather(logits)
 
 
 # What a tensor without storage can answer.
@@ -192,7 +201,7 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, _: Tensor | None, recipe: _Recipe) -> Any:
         ctx.recipe = recipe
-        shape = (*hidden.shape[:-1], len(weight))
+        shape = (*hidden.shape[:-1], count_classes(weight, recipe.call.shard))
         return Tensor._make_wrapper_subclass(
             LazyLogits, shape, dtype=recipe.dtype, device=hidden.device
         )
@@ -202,7 +211,7 @@ class _Defer(torch.autograd.Function):
         recipe = ctx.recipe
 
         def logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-            outputs = _project(hidden, HeadCall(weight, bias))
+            outputs = _project(hidden, HeadCall(weight, bias, recipe.call.shard))
             return recipe.logit_map(outputs.to(recipe.dtype))
 
         inputs = recipe.hidden, recipe.call.weight, recipe.call.bias
@@ -267,4 +276,6 @@ def _fused_loss(
         or options.get("reduction") not in ("mean", "sum")
     ):
         return None
-    return linear_cross_entropy(hidden, call.weight, call.bias, target, recipe.logit_map, **options)
+    return linear_cross_entropy(
+        hidden, call.weight, call.bias, target, recipe.logit_map, shard=call.shard, **options
+    )

@@ -7,12 +7,14 @@ is simply kept until backward: where there is only one, nothing waits.
 
 On the CPU a block is also cut along the vocabulary, into slices that stay in cache between a
 product and the pass that follows it.
+
+Where ranks divide the vocabulary, they exchange four numbers a row and never any logits.
 """
 
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -53,6 +55,27 @@ class LogitMap:
         return torch.tanh(scaled) * self.cap if self.cap else scaled
 
 
+class ClassShard(Protocol):
+    """This rank's run of a head's classes, and its ways to the ranks that have the others."""
+
+    first: int
+    classes: int  # of all ranks together
+    widest: int  # the most that any rank has
+
+    def gather(self, logits: Tensor) -> Tensor:
+        """The logits of all classes, differentiably."""
+
+    def stack(self, tensor: Tensor) -> Tensor:
+        """Every rank's `tensor`, along a new first dim."""
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's `tensor`."""
+
+
+def count_classes(weight: Tensor, shard: ClassShard | None) -> int:
+    return len(weight) if shard is None else shard.classes
+
+
 def linear_cross_entropy_reference(
     hidden: Tensor,
     weight: Tensor,
@@ -76,16 +99,21 @@ def linear_cross_entropy(
     ignore_index: int = -100,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
+    shard: ClassShard | None = None,
 ) -> Tensor:
-    """The fp32 cross-entropy of `hidden` [rows, width], in whose type the products run."""
+    """The fp32 cross-entropy of `hidden` [rows, width], in whose type the products run.
+
+    With a `shard`, every rank gets the whole loss. Backward differentiates the sum of the ranks'
+    losses, and gives `hidden` the part of that gradient which comes through this rank's classes.
+    """
     labelled = targets != ignore_index
-    _check_targets(targets, labelled, len(weight))
+    _check_targets(targets, labelled, count_classes(weight, shard))
     if hidden.is_cpu:
         # A GPU keeps its unlabelled rows, since counting them would make the host wait.
         hidden, targets = hidden[labelled], targets[labelled]
     else:
         targets = torch.where(labelled, targets, -1)
-    settings = (logit_map, label_smoothing), torch.is_grad_enabled()
+    settings = (logit_map, label_smoothing, shard), torch.is_grad_enabled()
     total: Tensor = _LinearCrossEntropy.apply(hidden, weight, bias, targets, *settings)
     if reduction == "sum":
         return total
@@ -152,12 +180,16 @@ class _Passes:
         targets: Tensor,
         logit_map: LogitMap,
         smoothing: float,
+        shard: ClassShard | None,
     ) -> None:
         self.hidden, self.weight, self.targets = hidden, weight.to(hidden.dtype), targets
         self.bias = None if bias is None else bias.to(hidden.dtype)
         self.logit_map, self.smoothing = logit_map, smoothing
+        self.shard, self.all_classes = shard, count_classes(weight, shard)
         classes = len(weight)
-        most_rows = max(BLOCK_LOGITS[hidden.device.type] // classes, 1)
+        # All ranks must cut their rows alike.
+        widest, self.first_class = (classes, 0) if shard is None else (shard.widest, shard.first)
+        most_rows = max(BLOCK_LOGITS[hidden.device.type] // widest, 1)
         count = max(math.ceil(len(hidden) / most_rows), 1)
         self.row_ranges = _ranges(len(hidden), math.ceil(len(hidden) / count) or 1)
         # On a GPU only a ragged end is split off: cuBLAS is several times slower on a product whose
@@ -177,10 +209,12 @@ class _Passes:
             bias = None if self.bias is None else self.bias[classes]
             block.outputs.append(multiply(hidden, self.weight[classes].t(), bias))
             self._run("loss_statistics", block.outputs[-1], block, classes)
+        if self.shard is not None:
+            block.statistics = merge_statistics(self.shard.stack(block.statistics))
         return block
 
     def loss(self, block: _Block) -> Tensor:
-        losses = row_losses(block.statistics, self.smoothing, len(self.weight))
+        losses = row_losses(block.statistics, self.smoothing, self.all_classes)
         return torch.where(self.targets[block.rows] >= 0, losses, 0).sum()
 
     def backward(self, block: _Block, scale: Tensor | float, into: _Gradients) -> None:
@@ -192,7 +226,7 @@ class _Passes:
         factors = (self.targets[block.rows] >= 0).float() * scale
         for classes in self.class_ranges:
             output = block.outputs.pop(0)
-            options = factors, self.smoothing, len(self.weight)
+            options = factors, self.smoothing, self.all_classes
             self._run("loss_gradient", output, block, classes, *options)
             if into.hidden is not None:
                 multiply_into(into.hidden[block.rows], output, self.weight[classes], rest, add=True)
@@ -206,7 +240,7 @@ class _Passes:
 
     def _run(self, kernel: str, output: Tensor, block: _Block, classes: slice, *more: Any) -> None:
         tensors = output, self.targets[block.rows], block.statistics
-        place = classes.start, self.logit_map.scale, self.logit_map.cap
+        place = self.first_class + classes.start, self.logit_map.scale, self.logit_map.cap
         native.run(kernel, output.device, *tensors, *place, *more)
 
 
@@ -224,7 +258,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        settings: tuple[LogitMap, float],
+        settings: tuple[LogitMap, float, ClassShard | None],
         grad_enabled: bool,
     ) -> Tensor:
         ctx.save_for_backward(hidden, weight, bias, targets)
@@ -252,6 +286,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         hidden, weight, bias, targets = ctx.saved_tensors
         passes = _Passes(hidden, weight, bias, targets, *ctx.settings)
         scale = torch.where((targets >= 0).any(), scale, 0)  # a criterion's 0 / 0 sends NaN
+        if passes.shard is not None:
+            scale = passes.shard.sum(scale)
         to_weight = destination(ctx.weight) if ctx.needs_input_grad[1] else None
         into = passes.new_gradients(ctx.needs_input_grad, to_weight)
         early, last_block, ctx.early, ctx.last_block = ctx.early, ctx.last_block, None, None
