@@ -1,7 +1,7 @@
 """All use of transformers' internals. Nothing here imports transformers unless a model has."""
 
 from meshwright.hf.examples import example_batch
-from meshwright.hf.export import save_pretrained
+from meshwright.hf.export import export, save_pretrained
 from meshwright.hf.fusions import fused_forward, is_transposed_linear
 from meshwright.hf.models import (
     control_caches,
@@ -17,6 +17,7 @@ from meshwright.hf.weights import reading_weights_with
 __all__ = [
     "control_caches",
     "example_batch",
+    "export",
     "fp32_parameters",
     "fused_forward",
     "is_cache",
