@@ -38,7 +38,10 @@ _ATTRIBUTES: dict[str, Proportion] = {
 
 def guess_policies(model: nn.Module, modules: Mapping[str, nn.Module]) -> list[Policy]:
     """Those that fit some of these `modules` of `model`, the most promising first."""
-    styles = plans.planned_styles(model)
+    styles, vocabulary = plans.planned_styles(model), plans.vocabulary_layers(model)
+    for path in vocabulary:  # the plan would gather the logits, which the fused loss never needs
+        parent, _, name = path.rpartition(".")
+        styles.get(parent, {}).pop(name, None)
     regions: list[Region] = []
     for propose in (_planned, _named, _gathered):
         seen = set()
@@ -52,8 +55,13 @@ def guess_policies(model: nn.Module, modules: Mapping[str, nn.Module]) -> list[P
                     for region in propose(module, own)
                     if region.fitted(path, module)
                 ]
-    policies = [Policy(regions=(region,)) for region in regions]
-    return [*policies, Policy(vocabulary=plans.vocabulary_layers(model))]
+    # Where a region mixes its heads or features, its layers can still be divided one by one.
+    regions += [
+        Region(at="*", when=region.when, gathered=(name,))
+        for region in regions
+        for name in (*region.columns, *region.rows)
+    ]
+    return [*(Policy(regions=(region,)) for region in regions), Policy(vocabulary=vocabulary)]
 
 
 def _is_of(kind: type[nn.Module], module: nn.Module) -> bool:
@@ -113,10 +121,14 @@ def _experts(up: str, up_dim: int, layout: Layout) -> Region:
 
 _INTERLEAVED_EXPERTS = _experts("gate_up_proj", 2, QUERIES)
 _COMMON_REGIONS = (
-    *(_attention(families.ATTENTION.columns, row) for row in ("o_proj", "out_proj", "dense")),
+    *(_attention(families.ATTENTION.columns, row) for row in ("o_proj", "out_proj", "dense", "Wo")),
     _attention({"qkv_proj": QKV}, "o_proj"),
     _attention({"query_key_value": QKV_BY_HEAD}, "dense"),
     _attention({"c_attn": QKV_BY_HEAD}, "c_proj"),
+    replace(
+        families.BERT.regions[0],
+        attributes={f"self.{name}": proportion for name, proportion in _ATTRIBUTES.items()},
+    ),
     *(
         replace(region, at="*")
         for table in (families.BERT, families.T5, families.GPT2, families.DEEPSEEK)
@@ -124,6 +136,8 @@ _COMMON_REGIONS = (
     ),
     replace(families.PACKED_MLP, at="*"),
     mlp("*", "fc1", "fc2"),
+    mlp("*", "lin1", "lin2"),
+    Region(at="*", columns={"Wi": GATE_AND_UP}, rows=("Wo",)),
     mlp("*", "w1", "w3", "w2"),
     mlp("*", "dense_h_to_4h", "dense_4h_to_h"),
     Region(at="*", columns={"input_linear": GATE_AND_UP}, rows=("output_linear",)),

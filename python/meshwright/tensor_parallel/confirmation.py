@@ -49,11 +49,12 @@ def _judge(part: Part, group: Transport) -> Verdict:
     for guess in policies.guess_policies(twin.model, twin.modules):
         fitted = guess.fitted(twin.modules)
         names = {joined(each.at, name) for each in fitted.regions for name in each.names}
+        names.update(fitted.vocabulary)
         if names & covered or not twin.exercises(fitted):
             continue
         lockstep = _Lockstep(group)
         if failure := lockstep.attempt(twin.compare, fitted, lockstep):
-            for layer in sorted(names) or fitted.vocabulary:
+            for layer in sorted(names):
                 failures.setdefault(layer, f"dividing {layer} failed on a small {name} ({failure})")
         else:
             confirmed += guess
@@ -72,8 +73,6 @@ class _Twin:
         batch = hf.example_batch(self.model, generator, labels=True)
         if batch is None:
             raise ValueError("its inputs are not known")
-        if hasattr(self.model.config.get_text_config(), "use_cache"):
-            batch["use_cache"] = False
         self._batch = tree_map_only(Tensor, lambda each: each.to(device), batch)
         self._expected = self._run(copy.deepcopy(self.model))
 
@@ -84,7 +83,7 @@ class _Twin:
         model = copy.deepcopy(self.model)
         plan = divide(model, policy, group)
         if not plan.splits:
-            raise ValueError(*plan.obstacles[:1] or ["it is too narrow"])
+            raise ValueError(plan.obstacles[0] if plan.obstacles else "it is too narrow")
         plan.apply()
         for parameter, split in plan.splits.items():
             parameter.data = split.take(parameter.data, group.rank)
@@ -108,7 +107,9 @@ class _Twin:
         for module in paths:
             module.register_forward_hook(record)
         torch.default_generator.manual_seed(0)
-        outputs = model(**self._batch)
+        hf.control_caches(model)
+        with hf.without_caches():
+            outputs = model(**self._batch)
         if isinstance(outputs, Mapping):
             results |= {name: outputs[name] for name in _RESULTS if name in outputs}
         return results

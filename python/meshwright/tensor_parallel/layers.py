@@ -133,7 +133,7 @@ def narrow_inputs(module: nn.Module, dims: Mapping[str, int], own: range, heads:
     """Gives `module` only the `own` heads of these arguments."""
     names = list(inspect.signature(type(module).forward).parameters)[1:]
 
-    def narrow(name: str | None, value: Any) -> Any:
+    def narrow(name: str, value: Any) -> Any:
         if name not in dims or value is None or value.shape[dims[name]] == 1:
             return value
         dim = dims[name] % value.dim()

@@ -16,6 +16,7 @@ from meshwright.policies import QUERIES, Layout, Policy, Region
 from meshwright.policies.table import Count, joined, member
 from meshwright.tensor_parallel import layers, vocabulary
 from meshwright.tensor_parallel.collectives import Group
+from meshwright.tensor_parallel.direct_reads import find_reader
 from meshwright.tensor_parallel.division import Division, deal_tokens
 from meshwright.tensor_parallel.streams import Streams, shows_dropout
 
@@ -99,6 +100,8 @@ class _Planner:
             tied = [holder for holder, _ in self._holders[layer.get_parameter("weight")]]
         if not all(map(vocabulary.can_divide, tied)):
             self.plan.obstacles.append(f"{path} is tied to, or is, no plain embedding or head")
+        elif reader := find_reader(self._model, tied):
+            self.plan.obstacles.append(f"{reader} reads the weight of {path} without calling it")
         elif (tokens := len(layer.get_parameter("weight"))) >= self._group.size:
             runs = deal_tokens(tokens, self._group.size)
             split = Split(0, tuple((run,) for run in runs))

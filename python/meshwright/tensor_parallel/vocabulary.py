@@ -38,7 +38,7 @@ class Vocabulary:
 
     def install(self, layer: nn.Module) -> None:
         if type(layer) is nn.Embedding:
-            layer.forward = MethodType(self._embed, layer)
+            layer.forward = MethodType(self._embed, layer)  # type: ignore[method-assign]
         elif isinstance(layer, nn.Embedding):
             layers.wrap(layer, self._embed_in_subclass)
         elif "forward" in vars(layer):  # it is fused
@@ -64,8 +64,8 @@ class Vocabulary:
             self._check(ids)
         own_ids = ids - self.first
         clamped = own_ids.clamp(0, len(self._own) - 1)
-        has_padding = padding_idx is not None and padding_idx in self._own
-        rows = embedding(clamped, weight, self._own.index(padding_idx) if has_padding else None)
+        padding = -1 if padding_idx is None else padding_idx - self.first
+        rows = embedding(clamped, weight, padding if 0 <= padding < len(self._own) else None)
         return sum_over_ranks(rows.masked_fill((clamped != own_ids)[..., None], 0), self._group)
 
     def _check(self, ids: Tensor) -> None:
