@@ -88,9 +88,9 @@ def test_a_tie_that_the_file_contradicts_is_undone(tmp_path):
     assert model.lm_head.weight is not model.model.embed_tokens.weight
 
 
-def test_only_the_experts_asked_for_are_read(tmp_path, monkeypatch):
+def test_only_the_experts_asked_for_are_read_with_all_their_digits(tmp_path, monkeypatch):
     original = saved("mixtral", tmp_path).model.layers[1].mlp.experts.gate_up_proj
-    model = from_pretrained(AutoModelForCausalLM, tmp_path)
+    model = from_pretrained(AutoModelForCausalLM, tmp_path, dtype=torch.bfloat16)
     names, read = [], StoredTensor.read
     monkeypatch.setattr(
         StoredTensor, "read", lambda self, box: names.append(self.name) or read(self, box)

@@ -157,6 +157,30 @@ def test_copies_are_lazy_tied_and_independent():
     assert_same_state(twin, model)
 
 
+def test_reads_undo_only_the_last_rounding():
+    def build():
+        exact = torch.arange(12.0).view(3, 4) / 7
+        half = exact.bfloat16()
+        return nn.ParameterList([half.t()[1:].contiguous(), half.float(), half * 2])
+
+    box, exact = (slice(0, 3), slice(0, 3)), torch.arange(12.0).view(3, 4) / 7
+    moved, widened, doubled = (source_of(each).read([box])[0] for each in lazily(build))
+    assert torch.equal(moved, exact.t()[1:])
+    assert torch.equal(widened, exact.bfloat16().float()[box])
+    assert torch.equal(doubled, exact.bfloat16()[box] * 2)
+
+
+def test_a_lazy_model_is_never_saved(tmp_path):
+    model = lazily(lambda: stock_model("qwen3"))
+    with pytest.raises(UnsupportedError, match="no weights yet"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(UnsupportedError, match="no values yet"):
+        torch.save(model, tmp_path / "model.pt")
+    with pytest.raises(UnsupportedError, match="needs a tensor's memory"), lazy_init():
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
 def test_edits_inside_lazy_init_are_kept():
     model, plain = lazily(lambda: stock_model("qwen3")), stock_model("qwen3")
     with lazy_init():

@@ -3,9 +3,11 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +74,8 @@ def _stream(
     folder: Path,
     tensors: Iterator[Tensor],
 ) -> None:
-    with _standing_in(model, layouts):
+    # transformers notes the saved type in the config, where it would differ from other ranks'.
+    with _standing_in(model, layouts), patch.object(model, "config", copy(model.config)):
         model.save_pretrained(str(folder), state_dict={})  # all but the weights
     on_disk = {name: layout for group in groups for name, layout in group.on_disk.items()}
     shards = Shards(folder, on_disk, max_shard_bytes)

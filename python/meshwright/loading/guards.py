@@ -16,8 +16,8 @@ from meshwright.loading.placeholders import WHAT_WORKS, noted_view
 from meshwright.loading.recording import is_recording, recording
 
 _RECORDED = "__deepcopy__", "bfloat16", "cuda", "double", "float", "half", "to"
-# These are steps of longer recipes, such as trunc_normal_, whose other steps would go unseen.
-_REFUSED = "add_", "copy_", "fill_", "mul_", "normal_", "uniform_", "zero_"
+# Pickling, and steps of longer recipes such as trunc_normal_, whose other steps would go unseen.
+_REFUSED = "__reduce_ex__", "add_", "copy_", "fill_", "mul_", "normal_", "uniform_", "zero_"
 
 
 def guard_parameter(parameter: Tensor) -> None:
@@ -61,7 +61,7 @@ def _record(parameter: Tensor, name: str, *args: Any, **kwargs: Any) -> Any:
 def _refuse(parameter: Tensor, name: str, *args: Any, **kwargs: Any) -> Any:
     if noted_view(parameter) and not is_recording():
         raise UnsupportedError(
-            f"{name} cannot change a lazy parameter, which has no values yet. {WHAT_WORKS}"
+            f"A lazy parameter has no values yet for {name} to work on. {WHAT_WORKS}"
         )
     return getattr(type(parameter), name)(parameter, *args, **kwargs)
 

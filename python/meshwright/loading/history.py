@@ -20,6 +20,10 @@ def new_number() -> int:
     return next(_numbers)
 
 
+def fills_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """A tensor at one moment."""
@@ -30,8 +34,7 @@ class Value:
 
     @property
     def fills_memory(self) -> bool:
-        layout = self.layout
-        return layout.is_contiguous() and layout.nbytes == layout.untyped_storage().nbytes()
+        return fills_storage(self.layout)
 
 
 @dataclass(frozen=True, eq=False)

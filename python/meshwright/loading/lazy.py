@@ -123,7 +123,8 @@ def _guard_and_find_loose() -> dict[Memory, list[tuple[Tensor, View]]]:
             if _has_lazy_parameters(each):
                 guard_module(each)
         elif view := noted_view(each):
-            tensors[view.memory].append((each, view))
+            if each.shape == view.layout.shape:  # or it was sliced while nothing was recording
+                tensors[view.memory].append((each, view))
             if isinstance(each, nn.Parameter):
                 guard_parameter(each)
                 of_parameters.add(view.memory)

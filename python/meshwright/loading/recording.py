@@ -29,6 +29,7 @@ _REPLACE_MEMORY = {aten.set_, aten.resize_, aten.resize_as_}
 # These go to a tensor's memory or strides directly, and so never reach a dispatch mode.
 _READ_VALUES = {"__array__", "__format__", "__reduce_ex__", "__repr__", "numpy", "tolist"}
 _READ_LAYOUT = {"is_contiguous", "storage_offset", "stride"}
+_TAKE_ADDRESS = {"__dlpack__", "data_ptr", "share_memory_"}
 _READ_LISTS = {torch.as_tensor, torch.tensor, Tensor.new_tensor}
 
 
@@ -69,6 +70,11 @@ class _Methods(TorchFunctionMode):
         if func in _READ_LISTS:
             args = [_computed(each) if isinstance(each, list | tuple) else each for each in args]
         elif args and (view := noted_view(args[0])):
+            if name in _TAKE_ADDRESS:
+                raise UnsupportedError(
+                    f"{name} needs a tensor's memory, and inside lazy_init it has none. Save or "
+                    "share the model after initialize, or build it without a lazy start."
+                )
             if name in _READ_LAYOUT:
                 return func(view.layout, *args[1:], **kwargs)
             if name in _READ_VALUES:
@@ -88,12 +94,14 @@ def _read_values(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _truncate(tensor: Tensor, *args: Any, generator: torch.Generator | None = None) -> Tensor:
+def _truncate(
+    tensor: Tensor, mean: float, std: float, a: float, b: float, generator: Any = None
+) -> Tensor:
     """`trunc_normal_` draws again until all values fit, so it is recorded as a whole."""
     if not is_recording() or noted_view(tensor) is None:
-        return truncated_normal(tensor, *args, generator=generator)
+        return truncated_normal(tensor, mean, std, a, b, generator)
     with unrecorded():
-        _record(truncated_normal, (tensor, *args), {}, [tensor], [], _new_seed(generator))
+        _record(truncated_normal, (tensor, mean, std, a, b), {}, [tensor], [], _new_seed(generator))
     return tensor
 
 

@@ -158,8 +158,7 @@ def _substitute(step: Step, find: Any) -> Any:
 
 
 def _is_all_lazy(step: Step) -> bool:
-    has_ordinary = any(isinstance(each, Tensor) for each in tree_leaves((step.args, step.kwargs)))
-    return not has_ordinary
+    return not any(isinstance(each, Tensor) for each in tree_leaves((step.args, step.kwargs)))
 
 
 def _dim(step: Step, shape: torch.Size) -> int:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from meshwright.loading.digits import before_rounding
 from meshwright.loading.files import StoredTensor
-from meshwright.loading.history import Step, Value, steps_behind
+from meshwright.loading.history import Step, Value, fills_storage, steps_behind
 from meshwright.loading.replay import Replay, maker_of, unrecorded
 from meshwright.mesh.shares import Box
 
@@ -32,9 +33,9 @@ class Source:
         """
         if not boxes:
             return []
-        value = _before_rounding(self._value)
-        step = maker_of(value)
         with unrecorded(), torch.no_grad():
+            value = before_rounding(self._value)
+            step = maker_of(value)
             if step and isinstance(step.function, StoredTensor):
                 return [step.function.read(box) for box in boxes]
             if not self.shape:
@@ -42,7 +43,9 @@ class Source:
             start, stop = min(box[0].start for box in boxes), max(box[0].stop for box in boxes)
             rows = self._replay.rows(value, slice(start, stop))
             parts = [rows[box[0].start - start : box[0].stop - start, *box[1:]] for box in boxes]
-            return [_alone(part) if len(parts) == 1 else part.clone() for part in parts]
+            if len(parts) == 1 and fills_storage(parts[0]):
+                return parts
+            return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
     @property
     def seeds(self) -> list[int]:
@@ -74,23 +77,3 @@ def _describe(leaf: object, places: dict[Step, int]) -> bytes:
         layout, place = leaf.layout, leaf.step and places[leaf.step]
         leaf = place, layout.dtype, layout.shape, layout.stride(), layout.storage_offset()
     return str(getattr(leaf, "__name__", leaf)).encode()
-
-
-def _before_rounding(value: Value) -> Value:
-    """Goes back over the last copies, and over casts to types that hold fewer digits."""
-    copies = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
-    while (step := maker_of(value)) and step.function in copies:
-        before, now = step.args[0].layout.dtype, value.layout.dtype
-        narrows = (
-            before.is_floating_point and now.is_floating_point and before.itemsize > now.itemsize
-        )
-        if before != now and not narrows:
-            break
-        value = step.args[0]
-    return value
-
-
-def _alone(part: Tensor) -> Tensor:
-    """`part`, or a copy if it would keep more than itself alive."""
-    is_all = part.is_contiguous() and part.nbytes == part.untyped_storage().nbytes()
-    return part if is_all else part.clone(memory_format=torch.contiguous_format)
