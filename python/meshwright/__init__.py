@@ -10,11 +10,14 @@ from meshwright.errors import CommunicationError, UnsupportedError
 from meshwright.strategy import Strategy
 
 if TYPE_CHECKING:
-    from meshwright import data, testing
+    from meshwright import data, pipeline, policies, testing
     from meshwright.data import TrainState
-    from meshwright.engine import Engine, StepResult, initialize
+    from meshwright.engine import Engine, ShardConfig, StepResult, get_policy, initialize
+    from meshwright.loading import from_pretrained, lazy_init, materialise
     from meshwright.mesh import ProcessGroupMesh, launch
     from meshwright.optim import HybridAdam, HybridLamb, HybridSGD
+    from meshwright.pipeline import PipelineStageManager
+    from meshwright.policies import Policy, register_policy
 
 __all__ = [
     "CommunicationError",
@@ -22,22 +25,35 @@ __all__ = [
     "HybridAdam",
     "HybridLamb",
     "HybridSGD",
+    "PipelineStageManager",
+    "Policy",
     "ProcessGroupMesh",
+    "ShardConfig",
     "StepResult",
     "Strategy",
     "TrainState",
     "UnsupportedError",
     "data",
+    "from_pretrained",
+    "get_policy",
     "initialize",
     "launch",
+    "lazy_init",
+    "materialise",
+    "pipeline",
+    "policies",
+    "register_policy",
     "testing",
 ]
 
 _PACKAGES = {
     "data": ("TrainState",),
-    "engine": ("Engine", "StepResult", "initialize"),
+    "engine": ("Engine", "ShardConfig", "StepResult", "get_policy", "initialize"),
+    "loading": ("from_pretrained", "lazy_init", "materialise"),
     "mesh": ("ProcessGroupMesh", "launch"),
     "optim": ("HybridAdam", "HybridLamb", "HybridSGD"),
+    "pipeline": ("PipelineStageManager",),
+    "policies": ("Policy", "register_policy"),
     "testing": (),
 }
 

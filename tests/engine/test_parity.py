@@ -38,7 +38,7 @@ def test_rare_unused_and_frozen_parameters(zero):
 @pytest.mark.parametrize(("zero", "group"), [(1, 1), (1, 2), (2, 2), (2, 4)])
 def test_hybrid_sharding(zero, group):
     engine = check(CLASSIFIER, zero=zero, zero_group_size=group, clip_grad_norm=0.01, steps=3)
-    assert engine.mesh.shape == (engine.dp_size // group, group)
+    assert engine.mesh.shape == (1, engine.dp_size // group, group, 1)
 
 
 @pytest.mark.ranks(8)

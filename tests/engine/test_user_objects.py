@@ -200,7 +200,7 @@ def test_a_dropped_engine_is_freed_and_leaves_a_plain_model():
     model = Classifier()
     engine = start(model)
     engine.forward_backward(BATCHES)
-    optimizer, chunks = engine.optimizer, weakref.ref(engine._update.gradients)
+    optimizer, chunks = engine.optimizer, weakref.ref(engine._parts.update.gradients)
     del engine
     gc.collect()
     assert chunks() is None

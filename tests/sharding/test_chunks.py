@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import meshwright as mw
+from meshwright.mesh import Share
 from meshwright.sharding.layout import ALIGNMENT, CAPACITY_BOUNDS, Kind, lay_out
 from tests.parity import start
 
@@ -15,8 +16,9 @@ def test_layout_keeps_order_and_kinds_apart_and_gives_a_large_tensor_its_own_chu
     half, frozen = Kind(torch.bfloat16, True, True), Kind(torch.bfloat16, False, False)
     sizes = {"a": 5, "b": 70, "c": 1, "large": 3 * CAPACITY_BOUNDS[0], "d": 9}
     kinds = dict.fromkeys(sizes, half) | {"b": frozen}
-    layouts = lay_out([(name, torch.empty(sizes[name]), kinds[name]) for name in sizes])
-    assert [[slot.name for slot in each.slots] for each in layouts] == [
+    shares = [Share((name,), 0, torch.Size([size]), None, (0,)) for name, size in sizes.items()]
+    layouts = lay_out([(None, each, kinds[each.name]) for each in shares], 0, sum(sizes.values()))
+    assert [[slot.share.name for slot in each.slots] for each in layouts] == [
         ["a", "c"],
         ["b"],
         ["large"],
@@ -43,7 +45,7 @@ def deep_model():
 )
 def test_each_stage_keeps_its_share(options, state_share, gradient_share):
     engine = start(deep_model(), mw.HybridAdam, precision="bf16", **options)
-    gradients, size = engine._update.gradients, 32 * 128 * 128
+    gradients, size = engine._parts.update.gradients, 32 * 128 * 128
     open_chunks = []
     for layer in engine.model:
         layer.weight.register_post_accumulate_grad_hook(
@@ -52,7 +54,7 @@ def test_each_stage_keeps_its_share(options, state_share, gradient_share):
     engine.backward(engine(torch.ones(2, 128)).sum())
     engine.step()
     moments = sum(state["exp_avg"].numel() for state in engine.optimizer.state.values())
-    masters = sum(chunk.master.numel() for chunk in engine._parameters.chunks)
+    masters = sum(chunk.master.numel() for chunk in engine._parts.parameters.chunks)
     held = sum(each.shard.untyped_storage().nbytes() // 4 for each in gradients._chunks)
     assert (moments, masters, held) == (
         size * state_share,
@@ -65,7 +67,7 @@ def test_each_stage_keeps_its_share(options, state_share, gradient_share):
 @pytest.mark.ranks(2, backends=("gloo",))
 def test_reduction_starts_during_the_last_backward_and_runs_once():
     engine = start(deep_model(), criterion=lambda outputs, _: outputs.sum())
-    lane, events = engine.mesh.transport((0, 1)).lane(), mock.Mock()
+    lane, events = engine.mesh.transport((1, 2)).lane(), mock.Mock()
     engine.model[0].weight.register_hook(lambda _: events.first_layer() and None)
     with mock.patch.object(lane, "submit", wraps=lane.submit) as submit:
         events.attach_mock(submit, "submit")

@@ -26,8 +26,8 @@ def ours(weights: list[Tensor], gradients: list[Tensor]) -> Call:
     strategy = mw.Strategy(precision="bf16", clip_grad_norm=1.0)
     engine = mw.initialize(model, mw.HybridAdam(model.parameters(), weight_decay=0.01), strategy)
     engine.backward(torch.stack(list(map(torch.sum, map(torch.mul, model, gradients)))).sum())
-    assert engine._update is not None
-    held = engine._update.gradients
+    assert engine._parts.update is not None
+    held = engine._parts.update.gradients
     held.clear = held.hide  # type: ignore[method-assign]  # every step finds the same gradients
     return engine.step
 

@@ -5,8 +5,9 @@ py_library(
     srcs = glob(["**/*.py"]),
     visibility = ["//python/meshwright:__subpackages__"],
     deps = [
-        "//python/meshwright/hf",
-        "//python/meshwright/optim",
+        "//python/meshwright/loading",
+        "//python/meshwright/pipeline",
         "//python/meshwright/sharding",
+        "//python/meshwright/tensor_parallel",
     ],
 )

@@ -2,105 +2,122 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch import Tensor
 
-from meshwright.engine import state
-from meshwright.engine.buffers import BufferSync
-from meshwright.engine.forward import Batch, Criterion, Forward, as_batches, as_scalar
+from meshwright.engine import buffers, state
+from meshwright.engine.assembly import Blueprint, Parts, assemble
+from meshwright.engine.cutting import agree_on_cut, guess_cut
+from meshwright.engine.forward import Batch, as_batches, as_scalar, model_inputs
+from meshwright.engine.lockstep import Lockstep
 from meshwright.engine.results import EvalResult, StepResult
 from meshwright.engine.update import Update, WeightedLoss
+from meshwright.engine.values import whole_initial_values
 from meshwright.errors import UnsupportedError
-from meshwright.mesh import ProcessGroupMesh
-from meshwright.sharding import DataParallel, Parameters
-from meshwright.strategy import Strategy
+from meshwright.mesh import Share
+from meshwright.pipeline import Action
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class Engine:
     """A model laid out over the ranks. `initialize` makes one.
 
-    Every rank makes the same calls in the same order, though each may run the model and
-    `backward` as often as it has data for.
+    Every rank makes the same calls in the same order, though each data-parallel rank may run the
+    model and `backward` as often as it has data for. Ranks with one `dp_rank` pass the same inputs.
     """
 
-    model: nn.Module
-    optimizer: Optimizer | None
-    lr_scheduler: LRScheduler | None
-    criterion: Criterion | None
-    strategy: Strategy
-    precision: str  # the strategy's, with "auto" resolved
-    mesh: ProcessGroupMesh
-    _ranks: DataParallel
-    _parameters: Parameters
-    _forward: Forward
-    _update: Update | None
-
-    def __post_init__(self) -> None:
-        self.device: torch.device = self.mesh.device
-        self.dp_rank: int = self._ranks.everyone.rank
-        self.dp_size: int = self._ranks.everyone.size
-        self._buffers = BufferSync(self.model, self._ranks)
+    def __init__(self, blueprint: Blueprint, example: Batch | None) -> None:
+        self.model, self.criterion = blueprint.model, blueprint.criterion
+        self.optimizer, self.lr_scheduler = blueprint.optimizer, blueprint.lr_scheduler
+        self.strategy, self.stages = blueprint.strategy, blueprint.stages
+        self.precision = blueprint.precision.name  # the strategy's, with "auto" resolved
+        self._blueprint, self._grid = blueprint, blueprint.grid
+        self.mesh, self.device = self._grid.mesh, self._grid.device
+        self.dp_rank, self.dp_size = self._grid.data.rank, self._grid.data.size
+        self._lockstep = Lockstep(self._grid)
+        self._assembled = assemble(blueprint, None) if self.strategy.pp == 1 else None
+        self._cut_by(example)
 
     @property
     def loss_scale(self) -> float:
         """What fp16 losses are multiplied by before backward. 1 in other precisions."""
-        return self._update.scale if self._update else 1.0
+        return self._parts.update.scale if self._parts.update else 1.0
 
-    def train_step(self, microbatches: Iterable[Batch]) -> StepResult:
+    @property
+    def shares(self) -> Mapping[Tensor, Share]:
+        """For each parameter: its whole shape, how tp splits it, and the stages that hold it."""
+        return self._parts.parameters.shares
+
+    @property
+    def timeline(self) -> list[tuple[Action, float, float]]:
+        """Under pp, when this stage's host began and ended each action of the last step."""
+        return self._parts.pipeline.timeline if self._parts.pipeline else []
+
+    def train_step(self, microbatches: Iterable[Batch], return_outputs: bool = False) -> StepResult:
         """One update on the mean loss over all targets of all ranks' micro-batches."""
-        self._accumulate(microbatches, visible=False)
-        return self.step()
+        outputs = self._accumulate(as_batches(microbatches), return_outputs, visible=False)
+        return replace(self.step(), outputs=outputs)
 
-    def forward_backward(self, microbatches: Iterable[Batch]) -> None:
+    def forward_backward(
+        self, microbatches: Iterable[Batch], return_outputs: bool = False
+    ) -> list[Any] | None:
         """The first half of `train_step`. Several calls before a `step` count as one."""
-        self._accumulate(microbatches, visible=True)
+        outputs = self._accumulate(as_batches(microbatches), return_outputs, visible=True)
         self._training().gradients.settle(visible=True)
+        return outputs
 
     def step(self) -> StepResult:
         """Clips, updates, steps the scheduler and clears the gradients. If a gradient is not
         finite, it only clears them."""
-        update = self._training()
-        self._parameters.check_unchanged()
-        self._forward.before_update()
+        update, parts = self._training(), self._parts
+        parts.parameters.check_unchanged()
+        parts.forward.before_update()
         result = update.step()
-        self._buffers.after_step()
+        parts.buffers.after_step()
         return result
 
     @torch.no_grad()
-    def eval_step(self, microbatches: Iterable[Batch]) -> EvalResult:
+    def eval_step(self, microbatches: Iterable[Batch], return_outputs: bool = False) -> EvalResult:
         """The mean loss over all ranks' micro-batches, with the model in evaluation mode."""
-        self._catch_up()
         batches, total = as_batches(microbatches), WeightedLoss(self.device)
+        self._cut_by(next(iter(batches), None))
+        parts = self._caught_up()
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         try:
-            with self._forward.own_random_stream():
-                for batch in batches:
-                    total.add(*self._forward.loss(batch))
+            with (
+                self._lockstep.running(batches, len(batches)) as count,
+                parts.forward.keeping_outputs(return_outputs) as outputs,
+            ):
+                if parts.pipeline is None:
+                    losses = list(map(parts.forward.loss, batches))
+                else:
+                    losses = parts.pipeline.run(batches, count, learner=None)
         finally:
             for module, training in modes:
                 if module.training != training:
                     module.train(training)
-        self._ranks.everyone.all_reduce(total.sums)
-        return EvalResult(total.sums[0] / total.sums[1])
+        for loss, weight in losses:
+            total.add(loss, weight)
+        self._caught_up()
+        self._grid.world.all_reduce(total.sums)
+        return EvalResult(total.sums[0] / total.sums[1], outputs=outputs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The model's outputs. Inputs are moved to the device and cast to the weights' type."""
-        with self._forward.own_random_stream():
-            return self._forward.call(args, kwargs, caching=not torch.is_grad_enabled())
+        self._refuse_own_loop()
+        with self._lockstep.running((args, kwargs)):
+            return self._parts.forward.call(args, kwargs, caching=not torch.is_grad_enabled())
 
     def backward(self, loss: Tensor, *, last: bool = False) -> None:
         """Adds the gradients of `loss`. A step sums over calls and averages over ranks.
 
         `last=True` says that `step` comes next, so that summing over ranks can overlap this call.
         """
+        self._refuse_own_loop()
         update, loss = self._training(), as_scalar(loss)
         if not loss.requires_grad:
             raise ValueError("The loss depends on no trainable parameter, so it has no gradients.")
@@ -109,8 +126,8 @@ class Engine:
 
     def zero_grad(self) -> None:
         """Drops the gradients gathered since the last step."""
-        if self._update is not None:
-            self._update.gradients.clear()
+        if self._assembled and self._assembled.update:
+            self._assembled.update.gradients.clear()
 
     def train(self, mode: bool = True) -> Self:
         self.model.train(mode)
@@ -121,45 +138,84 @@ class Engine:
 
     def full_state_dict(self) -> dict[str, Any]:
         """On every rank, a copy on the CPU of the model's state dict, in master precision."""
-        self._catch_up()
-        return state.full_state_dict(self.model, self._parameters)
+        if self._assembled is None:
+            return state.full_state_dict(self.model, whole_initial_values(self.model, self._grid))
+        return state.full_state_dict(self.model, self._at_rest().parameters.gather())
 
     def full_gradients(self) -> dict[str, Tensor]:
         """On every rank, a copy on the CPU of the gradients that `step` would use, before clipping.
         A parameter with no gradient has no entry, and a tied one has its first name only."""
-        return self._update.mean_gradients() if self._update else {}
+        return self._parts.update.mean_gradients() if self._parts.update else {}
 
     def load_state_dict(self, full: Mapping[str, Any], strict: bool = True) -> Any:
         """As `nn.Module.load_state_dict`. Every rank passes the whole state."""
-        self._catch_up()
-        self._forward.before_update()
-        return state.load_state_dict(self.model, self._parameters, full, strict)
+        parts = self._at_rest()
+        parts.forward.before_update()
+        return state.load_state_dict(self.model, parts.parameters, self._grid, full, strict)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes a folder that plain transformers opens, in master precision."""
-        self._catch_up()
-        state.save_pretrained(self.model, self._parameters, Path(folder), self._ranks.host)
+        parameters = self._at_rest().parameters
+        state.save_pretrained(self.model, parameters, Path(folder), self._grid.world_host)
+
+    @property
+    def _parts(self) -> Parts:
+        """A pipeline that is needed before it has seen any input is cut by registration order."""
+        if self._assembled is None:
+            self._assembled = assemble(self._blueprint, guess_cut(self.model, self.stages))
+        return self._assembled
+
+    def _cut_by(self, example: Batch | None) -> None:
+        if self._assembled is None:
+            inputs = example and model_inputs(self.model, example, self.criterion is not None)
+            if cut := agree_on_cut(self.model, self.stages, inputs, self._grid.world_host):
+                self._assembled = assemble(self._blueprint, cut)
 
     def _training(self) -> Update:
-        if self._update is None:
+        if self._parts.update is None:
             raise UnsupportedError(
                 "This engine has no optimizer, so its model is frozen. Pass one to initialize."
             )
-        return self._update
+        return self._parts.update
 
-    def _catch_up(self) -> None:
-        """Comes before other collectives, since a peer may still be in a backward of its own."""
-        if self._update is not None:
-            self._update.gradients.join_rounds()
+    def _refuse_own_loop(self) -> None:
+        if self.strategy.pp > 1:
+            raise UnsupportedError(
+                "Under pp the stages take turns by a schedule, which needs all micro-batches at "
+                "once. Use train_step or eval_step, with a criterion or return_outputs=True."
+            )
 
-    def _accumulate(self, microbatches: Iterable[Batch], visible: bool) -> None:
-        update, batches = self._training(), as_batches(microbatches)
+    def _caught_up(self) -> Parts:
+        """Comes before other collectives, since a peer may still be running the model."""
+        self._parts.agenda.join()
+        self._grid.data.lane().wait()
+        return self._parts
+
+    def _at_rest(self) -> Parts:
+        """Comes before the model's state is read or written."""
+        parts = self._caught_up()
+        if parts.cut is not None:
+            buffers.copy_from_home_stages(self.model, parts.cut, self._grid.stages)
+        return parts
+
+    def _accumulate(self, batches: list[Batch], keep: bool, visible: bool) -> list[Any] | None:
+        self._cut_by(next(iter(batches), None))
+        update, parts = self._training(), self._parts
         update.weigh_by("targets")
         try:
-            with self._forward.own_random_stream(), torch.enable_grad():
-                for number, batch in enumerate(batches, 1):
-                    update.backward(*self._forward.loss(batch), number == len(batches), visible)
+            with (
+                self._lockstep.running(batches, len(batches)) as count,
+                parts.forward.keeping_outputs(keep) as outputs,
+                torch.enable_grad(),
+            ):
+                if parts.pipeline is None:
+                    for number, batch in enumerate(batches, 1):
+                        update.backward(*parts.forward.loss(batch), number == count, visible)
+                else:
+                    for loss, weight in parts.pipeline.run(batches, count, update):
+                        update.add_loss(loss, weight)
         except BaseException:
             # A caller who catches the error and tries again must not count half a step twice.
             update.gradients.clear()
             raise
+        return outputs

@@ -2,18 +2,20 @@
 
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from meshwright import hf
+from meshwright import hf, tensor_parallel
+from meshwright.comm import Transport
 from meshwright.engine.precision import Precision, WideLosses, cast_floats
 from meshwright.engine.targets import Weight, count_labels, count_rows, counting_targets
-from meshwright.ops import lazy_logits
+from meshwright.ops import lazy_logits, native
 
 Batch = Mapping[str, Any]
 Criterion = Callable[..., Any]
@@ -21,20 +23,19 @@ Criterion = Callable[..., Any]
 
 class Forward:
     def __init__(
-        self, model: nn.Module, criterion: Criterion | None, precision: Precision, rank: int | None
+        self, model: nn.Module, criterion: Criterion | None, precision: Precision, tensor: Transport
     ) -> None:
-        """`rank` is the data-parallel rank, or None where there is only one."""
+        """`tensor` has the tensor-parallel ranks."""
         self._model, self._criterion, self._precision = model, criterion, precision
-        self._rank, self._streams_drawn = rank, 0
+        self._tensor = tensor
         self._before_loss = hf.last_before_loss(model)
         self._head_calls: weakref.WeakSet[lazy_logits.HeadCall] = weakref.WeakSet()
-        accepted = inspect.signature(type(model).forward).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-        # Keys that the model does not take are the criterion's.
-        self._model_keys = None if takes_any or criterion is None else accepted.keys()
+        self._kept: list[Any] | None = None
 
     def call(self, args: Sequence[Any], kwargs: Batch, caching: bool) -> Any:
         args, kwargs = self._move((args, kwargs))
+        if self._tensor.size > 1:
+            args, kwargs = tree_map_only(Tensor, self._with_whole_gradient, (args, kwargs))
         labels = kwargs.get("labels")
         args, kwargs = self._precision.cast((args, kwargs))
         with (
@@ -49,17 +50,24 @@ class Forward:
                 more.enter_context(WideLosses())
             return self._model(*args, **kwargs)
 
+    def outputs(self, batch: Batch) -> Any:
+        inputs = model_inputs(self._model, batch, self._criterion is not None)
+        outputs = self.call((), inputs, caching=False)
+        if self._kept is not None and not native.is_dry_run():
+            self._kept.append(outputs)
+        return outputs
+
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The micro-batch's mean loss, and in fp32 how much that weighs."""
         batch = self._move(dict(batch))
         if self._criterion is None:
-            # With this key transformers returns a share of the step's mean. We take that mean.
-            batch.pop("num_items_in_batch", None)
             with counting_targets(self._before_loss) as targets:
-                loss = _own_loss(self.call((), batch, caching=False))
+                loss = _own_loss(self.outputs(batch))
             weight = count_labels(batch) if targets.count is None else targets.count
         else:
             loss, weight = self._criterion_loss(self._criterion, batch)
+        if self._kept:
+            self._kept[-1] = tree_map_only(Tensor, Tensor.detach, self._kept[-1])
         loss, device = as_scalar(loss), self._precision.device
         if isinstance(weight, Tensor) and not weight.is_cpu:
             return loss, weight.detach().float().reshape(())
@@ -74,22 +82,13 @@ class Forward:
         self._head_calls.clear()
 
     @contextmanager
-    def own_random_stream(self) -> Iterator[None]:
-        """Gives this rank other dropout masks than the others have. They follow from torch's
-        generator, which is left as it was, so ranks that were seeded alike stay alike."""
-        if self._rank is None:
-            yield
-            return
-        device = self._precision.device
-        gpus = [device.index] if device.type == "cuda" else []
-        with torch.random.fork_rng(gpus):
-            self._streams_drawn += 1
-            shared = int(torch.randint(2**62, (), device="cpu"))
-            seed = hash((shared, self._streams_drawn, self._rank)) % 2**63
-            torch.default_generator.manual_seed(seed)
-            for index in gpus:
-                torch.cuda.default_generators[index].manual_seed(seed)
-            yield
+    def keeping_outputs(self, wanted: bool) -> Iterator[list[Any] | None]:
+        """If they are `wanted`, yields a list that gets the outputs behind each loss."""
+        self._kept = [] if wanted else None
+        try:
+            yield self._kept
+        finally:
+            self._kept = None
 
     def _criterion_loss(self, criterion: Criterion, batch: Batch) -> tuple[Tensor, Weight]:
         if type(criterion).__module__ == nn.CrossEntropyLoss.__module__:
@@ -97,17 +96,21 @@ class Forward:
                 f"A step calls criterion(outputs, batch), and {type(criterion).__name__} takes "
                 "targets. Pass criterion=lambda outputs, batch: loss(outputs, batch['labels'])."
             )
-        keys = self._model_keys or batch.keys()
-        inputs = {key: value for key, value in batch.items() if key in keys}
-        outputs = self.call((), inputs, caching=False)
+        outputs = self.outputs(batch)
         # The criterion sees what it would see in fp32 training.
         if self._precision.name != "fp32":
             outputs = cast_floats(outputs, torch.float32)
         result = criterion(outputs, batch)
-        loss, weight = result if isinstance(result, tuple) else (result, count_rows(inputs))
+        rows = count_rows(model_inputs(self._model, batch, has_criterion=True))
+        loss, weight = result if isinstance(result, tuple) else (result, rows)
         if isinstance(weight, Tensor) and not weight.is_cpu:
             silence_gradients(outputs, weight.reshape(()) == 0)
         return loss, weight
+
+    def _with_whole_gradient(self, tensor: Tensor) -> Tensor:
+        return (
+            tensor_parallel.mean_gradient(tensor, self._tensor) if tensor.requires_grad else tensor
+        )
 
     def _move(self, tree: Any) -> Any:
         device = self._precision.device
@@ -119,6 +122,22 @@ class Forward:
             return source.to(device, non_blocking=pin)
 
         return tree_map_only(Tensor, move, tree)
+
+
+def model_inputs(model: nn.Module, batch: Batch, has_criterion: bool) -> Batch:
+    """Keys that the model does not take are the criterion's. Without one, the model's loss must be
+    a mean, and given `num_items_in_batch` transformers would return a share of the step's."""
+    if not has_criterion:
+        return {key: value for key, value in batch.items() if key != "num_items_in_batch"}
+    keys = _keywords_of(type(model).forward)
+    return batch if keys is None else {key: batch[key] for key in batch if key in keys}
+
+
+@cache
+def _keywords_of(forward: Callable[..., Any]) -> Collection[str] | None:
+    """None if it takes any."""
+    accepted = inspect.signature(forward).parameters
+    return None if any(each.kind is each.VAR_KEYWORD for each in accepted.values()) else accepted
 
 
 def silence_gradients(outputs: Any, condition: Tensor) -> None:

@@ -1,15 +1,19 @@
 """What a step returns. The numbers stay on the device until they are read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class EvalResult:
-    """The same on every rank."""
+    """Its numbers are the same on every rank."""
 
     _loss: Tensor
+    outputs: list[Any] | None = field(default=None, kw_only=True)
+    """With `return_outputs`, the model's for each of this rank's micro-batches. Under pp, only the
+    stage where the model ends has any."""
 
     @property
     def loss(self) -> float:
@@ -22,7 +26,7 @@ class EvalResult:
 
 @dataclass(frozen=True, eq=False)
 class StepResult(EvalResult):
-    """The same on every rank."""
+    """Its numbers are the same on every rank."""
 
     _grad_norm: Tensor
     _skipped: Tensor

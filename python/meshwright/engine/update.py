@@ -3,9 +3,13 @@
 The chunks hold the sum over micro-batches of weight * loss scale * gradient. Nothing is divided
 until the update, whose one factor takes the mean, unscales and clips. All of it is worked out on
 the device, so the host never waits to learn a weight or a norm.
+
+Every tensor-parallel rank differentiates the same loss, which makes all gradients tp times too
+large. Each also counts the loss's weight, and so the mean is right.
 """
 
 import math
+from contextlib import AbstractContextManager
 from typing import Literal
 
 import torch
@@ -14,8 +18,10 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from meshwright.engine.results import StepResult
 from meshwright.errors import UnsupportedError
+from meshwright.mesh import Grid
+from meshwright.ops.gradients import has_hooks
 from meshwright.optim import LossScale, ShardedOptimizer
-from meshwright.sharding import DataParallel, Gradients
+from meshwright.sharding import Gradients
 
 # Micro-batches weigh as much as their targets. In a loop of the user's own, each rank weighs 1.
 Weighting = Literal["targets", "ranks"]
@@ -40,17 +46,17 @@ class Update:
         scheduler: LRScheduler | None,
         loss_scale: LossScale | None,
         clip_grad_norm: float | None,
-        ranks: DataParallel,
+        grid: Grid,
     ) -> None:
-        self.gradients, self._optimizer, self._scheduler = gradients, optimizer, scheduler
-        self._loss_scale, self._clip, self._ranks = loss_scale, clip_grad_norm, ranks
-        self._one = torch.ones((), dtype=torch.float32, device=ranks.everyone.device)
+        self.gradients, self.optimizer, self._scheduler = gradients, optimizer, scheduler
+        self.loss_scale, self._clip, self._grid = loss_scale, clip_grad_norm, grid
+        self._one = torch.ones((), dtype=torch.float32, device=grid.device)
         self._loss, self._clears = WeightedLoss(self._one.device), gradients.clears
         self._weighting: Weighting | None = None
 
     @property
     def scale(self) -> float:
-        return self._loss_scale.value if self._loss_scale else 1.0
+        return self.loss_scale.value if self.loss_scale else 1.0
 
     def weigh_by(self, weighting: Weighting) -> None:
         """Declares how the backward passes that follow are weighted."""
@@ -62,22 +68,42 @@ class Update:
             )
         self._weighting = weighting
 
+    def add_loss(self, loss: Tensor, weight: Tensor) -> None:
+        self._loss.add(loss, weight)
+
+    def seed(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The gradient with which backward starts from a loss of this weight, and the factor
+        that its results are then multiplied by."""
+        watched = any(map(has_hooks, self.gradients.shares))
+        if watched and self._grid.tensor.size > 1:
+            raise UnsupportedError(
+                "Under tp a rank has only a term of each gradient, so a hook on a parameter "
+                "would not see what it sees in one process. Remove the hook, or use tp=1."
+            )
+        if self.loss_scale is None and not watched:
+            return weight, None
+        # A weight of thousands would take fp16 out of its range, and mislead a user's hook, so it
+        # is applied afterwards.
+        return (weight != 0) * self.scale, weight
+
+    def collecting(
+        self, factor: Tensor | None, *, last: bool, partial: bool = False
+    ) -> AbstractContextManager[None]:
+        return self.gradients.collecting(factor, last=last, visible=False, partial=partial)
+
     def backward(self, loss: Tensor, weight: Tensor | None, last: bool, visible: bool) -> None:
         weight = self._one if weight is None else weight
-        self._loss.add(loss, weight)
-        if self._loss_scale is None and not self.gradients.watched():
-            self.gradients.backward(loss, weight, None, last, visible)
-        else:
-            # A weight of thousands would take fp16 out of its range, and mislead a user's hook, so
-            # it is applied afterwards.
-            self.gradients.backward(loss, (weight != 0) * self.scale, weight, last, visible)
+        seed, factor = self.seed(weight)
+        self.add_loss(loss, weight)
+        with self.gradients.collecting(factor, last=last, visible=visible):
+            if loss.requires_grad:
+                loss.backward(seed)
 
     def mean_gradients(self) -> dict[str, Tensor]:
         _, weight, _ = self._totals(visible=True)
         divisor = float(weight) * self.scale or 1.0
-        found = self.gradients.gather()
-        in_order = sorted(found, key=lambda slot: slot.number)
-        return {slot.name: found[slot].div_(divisor) for slot in in_order}
+        found, shares = self.gradients.gather(), self.gradients.shares
+        return {shares[parameter].name: each.div_(divisor) for parameter, each in found.items()}
 
     def step(self) -> StepResult:
         loss, weight, squares = self._totals(visible=False)
@@ -88,7 +114,7 @@ class Update:
             to_mean = to_mean * (self._clip / (norm + 1e-6)).clamp(max=1)  # as clip_grad_norm_ does
         segments, chunks = self.gradients.used_segments(), self.gradients.changed_chunks()
         self.gradients.hide()
-        self._optimizer.step(segments, to_mean.float().masked_fill(skipped, math.nan))
+        self.optimizer.step(segments, to_mean.float().masked_fill(skipped, math.nan))
         for chunk in chunks:
             chunk.share_update()
         # So that backward through a graph from before this step raises, as in torch.
@@ -97,8 +123,8 @@ class Update:
 
         if self._scheduler is not None and not skipped:
             self._scheduler.step()
-        if self._loss_scale is not None:
-            self._loss_scale.update(overflowed=not squares.isfinite())
+        if self.loss_scale is not None:
+            self.loss_scale.update(overflowed=not squares.isfinite())
         return StepResult(loss / weight, norm, skipped)
 
     def _notice_clearing(self) -> None:
@@ -112,7 +138,7 @@ class Update:
     def _totals(self, visible: bool) -> tuple[Tensor, ...]:
         """Over all ranks: weight * loss, weight, and the squared norm of what the chunks hold."""
         self._notice_clearing()
-        if self._loss_scale is not None and self.gradients.from_outside:
+        if self.loss_scale is not None and self.gradients.from_outside:
             raise UnsupportedError(
                 "Some gradients came from a backward pass that this engine did not scale, and in "
                 "fp16 they would be wrong. Use engine.backward(loss), or drop them with "
@@ -122,5 +148,5 @@ class Update:
         totals = torch.cat((self._loss.sums, self.gradients.sum_squares()[None]))
         if self._weighting != "targets":
             totals[1].fill_(1)
-        self._ranks.everyone.all_reduce(totals)
+        self._grid.world.all_reduce(totals)
         return totals.unbind()

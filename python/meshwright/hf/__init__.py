@@ -1,5 +1,6 @@
 """All use of transformers' internals. Nothing here imports transformers unless a model has."""
 
+from meshwright.hf.captures import captured_outputs
 from meshwright.hf.examples import example_batch
 from meshwright.hf.export import export, save_pretrained
 from meshwright.hf.fusions import fused_forward, is_transposed_linear
@@ -15,6 +16,7 @@ from meshwright.hf.shrink import shrunken
 from meshwright.hf.weights import reading_weights_with
 
 __all__ = [
+    "captured_outputs",
     "control_caches",
     "example_batch",
     "export",

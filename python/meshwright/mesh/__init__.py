@@ -1,8 +1,20 @@
-"""Joining a job, and arranging its ranks in a mesh."""
+"""Joining a job, arranging its ranks in a mesh, and saying which of them hold what."""
 
+from meshwright.mesh.grid import PP_AXIS, REPLICA_AXIS, Grid
 from meshwright.mesh.launching import current_world, launch
 from meshwright.mesh.process_group_mesh import ProcessGroupMesh
 from meshwright.mesh.shares import Box, Share, Split
 from meshwright.mesh.world import World
 
-__all__ = ["Box", "Share", "Split", "ProcessGroupMesh", "World", "current_world", "launch"]
+__all__ = [
+    "PP_AXIS",
+    "REPLICA_AXIS",
+    "Box",
+    "Grid",
+    "ProcessGroupMesh",
+    "Share",
+    "Split",
+    "World",
+    "current_world",
+    "launch",
+]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshwright.ops import native
-from meshwright.ops.dropout import draw_seed
+from meshwright.ops.randomness import draw_seed
 
 
 def attention(

@@ -7,11 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.ops import native
-
-
-def draw_seed() -> int:
-    """A seed from torch's generator, so that `manual_seed` and recomputation replay the mask."""
-    return int(torch.randint(2**62, (), device="cpu"))
+from meshwright.ops.randomness import draw_seed
 
 
 def dropout(input: Tensor, probability: float) -> Tensor:

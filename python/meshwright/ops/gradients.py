@@ -67,6 +67,7 @@ Opener = Callable[[], Destination]
 
 # By id of the parameter. Not thread-local, because autograd runs GPU work on threads of its own.
 _openers: dict[int, Opener] = {}
+_postponed: list[list[Callable[[], None]]] = []
 
 
 @contextmanager
@@ -80,6 +81,16 @@ def delivering_to(openers: Mapping[int, Opener]) -> Iterator[None]:
             del _openers[key]
 
 
+@contextmanager
+def postponing(products: list[Callable[[], None]]) -> Iterator[None]:
+    """Within this, `add_product` lists its work in `products`, for the caller to run later."""
+    _postponed.append(products)
+    try:
+        yield
+    finally:
+        _postponed.pop()
+
+
 def has_hooks(parameter: Tensor) -> bool:
     return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
@@ -90,7 +101,21 @@ def destination(parameter: Tensor) -> Destination:
     It goes back through autograd when something there wants to see it: a hook on the parameter, or
     `torch.autograd.grad`, which is what `_is_checkpoint_valid` tells from a plain `backward()`.
     """
+    opener = _opener(parameter)
+    return opener() if opener else Destination.for_autograd(parameter)
+
+
+def add_product(parameter: Tensor, left: Tensor, right: Tensor) -> Tensor | None:
+    """Adds left @ right to the parameter's gradient. Returns what backward should for it."""
+    if _postponed and (opener := _opener(parameter)):
+        _postponed[-1].append(lambda: opener().add_product(left, right))
+        return None
+    target = destination(parameter)
+    target.add_product(left, right)
+    return target.result
+
+
+def _opener(parameter: Tensor) -> Opener | None:
     opener = _openers.get(id(parameter))
-    if opener and not has_hooks(parameter) and torch.autograd._is_checkpoint_valid():
-        return opener()
-    return Destination.for_autograd(parameter)
+    direct = opener and not has_hooks(parameter) and torch.autograd._is_checkpoint_valid()
+    return opener if direct else None

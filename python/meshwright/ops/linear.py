@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshwright.ops import native
-from meshwright.ops.gradients import destination
+from meshwright.ops.gradients import add_product, destination
 from meshwright.ops.matmul import multiply
 from meshwright.ops.reference import pull_back
 
@@ -60,9 +60,7 @@ class _Linear(torch.autograd.Function):
             if differentiable:
                 weight_gradient = left @ right
             else:
-                target = destination(ctx.weight)
-                target.add_product(left, right)
-                weight_gradient = target.result
+                weight_gradient = add_product(ctx.weight, left, right)
         return rows_gradient, weight_gradient, gradient.sum(0) if needs_bias else None, None
 
 

@@ -7,6 +7,7 @@ page of it in again: a quarter of a GPT-2 step on a fast processor.
 import ctypes
 import math
 import mmap
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -23,6 +24,12 @@ def keep_freed_memory() -> None:
     _libc.malloc_trim(0)
     _libc.mallopt(_M_MMAP_MAX, 0)
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def placeholder(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Stands for values that are elsewhere. It takes no memory, and spoils whatever reads it."""
+    value = math.nan if dtype.is_floating_point or dtype.is_complex else 0
+    return torch.full((), value, dtype=dtype, device=device).expand(shape)
 
 
 def long_lived_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from meshwright.comm import Transport
 from meshwright.errors import UnsupportedError
+from meshwright.mesh import Grid, Share
 from meshwright.ops import accumulate, round_stochastically
+from meshwright.ops.memory import long_lived_zeros
 from meshwright.optim import fused
 from meshwright.optim.fused import Segment
 from meshwright.optim.hybrid import HybridAdam, rule_of
@@ -34,9 +35,13 @@ _ELEMENTWISE = [
     "Rprop",
     "SGD",
 ]
+# The optimizers of these modules look at one tensor at a time.
+_TENSORWISE = "torch.optim.", "transformers.optimization"
 
 
-def check_optimizer(optimizer: Optimizer, parameters: Iterable[Tensor], shards: int) -> None:
+def check_optimizer(
+    optimizer: Optimizer, parameters: Iterable[Tensor], shards: int, tp: int, pp: int
+) -> None:
     """Refuses an optimizer that would not take the steps that it takes in one plain process."""
     name = type(optimizer).__name__
     if not isinstance(optimizer, Optimizer):
@@ -48,11 +53,16 @@ def check_optimizer(optimizer: Optimizer, parameters: Iterable[Tensor], shards: 
         )
     known = [HybridAdam, *(getattr(torch.optim, kind) for kind in _ELEMENTWISE)]
     splits = inspect.unwrap(type(optimizer).step) in [inspect.unwrap(kind.step) for kind in known]
-    if shards > 1 and not splits:
+    if shards * tp > 1 and not splits:
         raise UnsupportedError(
             f"{name} is not known to update each element on its own, so it cannot step on the "
-            f"flat slices that ZeRO gives each of {shards} ranks. Use zero=0, where it gets whole "
-            "tensors, or an elementwise optimizer such as HybridAdam, or HybridLamb."
+            f"slices that each of {shards * tp} ranks has. Use zero=0 and tp=1, where it gets "
+            "whole tensors, or an elementwise optimizer such as HybridAdam, or HybridLamb."
+        )
+    if pp > 1 and not splits and not type(optimizer).step.__module__.startswith(_TENSORWISE):
+        raise UnsupportedError(
+            f"{name} is not known to update each tensor on its own, and a pipeline's stage shows "
+            "it only some of them. Use pp=1, or an optimizer of torch.optim."
         )
     managed = set(parameters)
     for group in optimizer.param_groups:
@@ -70,30 +80,40 @@ def _require_managed(parameter: Tensor, managed: bool) -> None:
 
 
 class ShardedOptimizer:
-    """`segments` covers the trainable parameters, and `parameters` all of the model's."""
+    """`segments` covers this rank's trainable parameters, and `shares` all of the model's."""
 
     def __init__(
         self,
         optimizer: Optimizer,
         segments: Sequence[Segment],
-        parameters: Iterable[Tensor],
-        shards: Transport,
+        shares: Mapping[Tensor, Share],
+        grid: Grid,
     ) -> None:
         self.optimizer = optimizer
-        self._parameters = set(parameters)
-        self._shards = shards
+        self._parameters = set(shares)
+        self._grid, self._segments = grid, {each.parameter: each for each in segments}
         self._steps = 0
         self._inside_step: Callable[[], None] | None = None
+        for parameter in optimizer.state.keys() - {each.parameter for each in segments}:
+            if grid.stages.rank not in shares[parameter].stages:
+                del optimizer.state[parameter]
         for segment in segments:
-            _cut_state(optimizer.state.get(segment.parameter, {}), segment)
+            state = optimizer.state.get(segment.parameter, {})
+            _cut_state(state, segment, shares[segment.parameter], grid.tensor.rank)
 
         weak_self = weakref.proxy(self)
         self._hook = optimizer.register_step_pre_hook(lambda *_: weak_self._before_step())
         hooks = [self._hook, optimizer.register_load_state_dict_pre_hook(_refuse_loading)]
-        if shards.size > 1:
+        if grid.shards.size * grid.model_host.size > 1:
             hooks.append(optimizer.register_state_dict_pre_hook(_refuse_saving))
         for hook in hooks:
             weakref.finalize(self, hook.remove)
+
+    def allocate(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        """Zeros for one value of state for each element of the parameter's segment, where this
+        rank keeps such state."""
+        weight = self._segments[parameter].weight
+        return long_lived_zeros(weight.shape, dtype, weight.device)
 
     def step(self, segments: Sequence[Segment], gradient_scale: Tensor) -> None:
         """Updates `segments` from their gradients times `gradient_scale`, unless that is NaN.
@@ -136,7 +156,12 @@ class ShardedOptimizer:
     def _step_fused(self, rule: fused.Rule, groups: list[list[Segment]], scale: Tensor) -> None:
         optimizer = self.optimizer
         for group, segments in zip(optimizer.param_groups, groups, strict=True):
-            fused.update(rule, group, optimizer.state, segments, scale, self._shards.all_reduce)
+            fused.update(rule, group, optimizer.state, segments, scale, self._sum_norms)
+
+    def _sum_norms(self, squares: Tensor) -> None:
+        """LAMB takes a ratio of norms, so an unsplit tensor may be counted tp times."""
+        self._grid.shards.all_reduce(squares)
+        self._grid.tensor.all_reduce(squares)
 
     def _step_on_views(self, groups: list[list[Segment]], scale: Tensor) -> None:
         """Lends the optimizer fp32 stand-ins for its parameters, for the length of one step."""
@@ -182,13 +207,14 @@ def _stand_in(segment: Segment, scale: Tensor) -> Tensor:
     return view
 
 
-def _cut_state(state: fused.State, segment: Segment) -> None:
+def _cut_state(state: fused.State, segment: Segment, share: Share, tp_rank: int) -> None:
     """Keeps this rank's part of state that was there before: Adagrad's, or a resumed run's."""
     weight = segment.weight
     for name, value in state.items():
         if not isinstance(value, Tensor) or name == "step":
             continue
-        if value.shape == segment.parameter.shape:
+        if value.shape == share.shape:
+            value = share.split.take(value, tp_rank) if share.split else value
             part = value.flatten()[segment.offset :][: weight.numel()]
             state[name] = part.reshape(weight.shape).to(weight.device, torch.float32, copy=True)
         elif value.dim() > 0:
@@ -204,6 +230,6 @@ def _refuse_loading(*_: object) -> None:
 
 def _refuse_saving(*_: object) -> None:
     raise UnsupportedError(
-        "optimizer.state_dict() would hold only this rank's slice of the state. With zero=0 every "
-        "rank has all of it."
+        "optimizer.state_dict() would hold only this rank's slice of the state. Use "
+        "engine.save_optimizer or engine.save_checkpoint."
     )

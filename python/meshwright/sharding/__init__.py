@@ -1,7 +1,7 @@
-"""The chunk engine: DDP, ZeRO-1, ZeRO-2 and hybrid sharding as one mechanism."""
+"""The chunk engine: DDP, ZeRO and hybrid sharding as one mechanism."""
 
-from meshwright.sharding.chunk import Chunk, DataParallel
+from meshwright.sharding.agenda import Agenda
 from meshwright.sharding.gradients import Gradients
-from meshwright.sharding.parameters import Parameters, check_parameters
+from meshwright.sharding.parameters import Parameters, Reader, check_parameters
 
-__all__ = ["Chunk", "DataParallel", "Gradients", "Parameters", "check_parameters"]
+__all__ = ["Agenda", "Gradients", "Parameters", "Reader", "check_parameters"]

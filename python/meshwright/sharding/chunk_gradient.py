@@ -1,9 +1,10 @@
 """One chunk's fp32 gradient, on its way from each rank's backward to the rank that owns it.
 
 Backward adds to `local`. `scatter` moves what is there to the shards of its owners, and
-`replicate` sums each shard over its replicas. Both are linear, and more may be added after either:
-the next round then counts every contribution exactly once. So reducing too early costs time, and
-never correctness.
+`replicate` sums each shard over its replicas, which include the other stages of a tie and the
+tensor-parallel ranks of whatever those do not split. Both are linear, and more may be added after
+either: doing them again then counts every contribution exactly once. So reducing too early costs
+time, and never correctness.
 """
 
 import torch
@@ -40,6 +41,10 @@ class ChunkGradient:
         for destination in self._destinations.values():
             destination.filled = False
 
+    @property
+    def unsettled(self) -> bool:
+        return self.dirty or (self.scattered and not self.replicated)
+
     def segment(self, slot: Slot) -> Segment:
         """What the optimizer needs to update this rank's part of `slot`."""
         chunk = self.chunk
@@ -47,9 +52,8 @@ class ChunkGradient:
         if chunk.master is not None:
             weight, copy = chunk.owned_part(chunk.master, slot), weight
         gradient = chunk.owned_part(self.shard, slot)
-        return Segment(
-            slot.parameter, weight, gradient, copy, slot.number, chunk.owned_offset(slot)
-        )
+        number, offset = slot.share.number, chunk.owned_offset(slot)
+        return Segment(slot.parameter, weight, gradient, copy, number, offset)
 
     def open(self, slot: Slot) -> Destination:
         """Where to add to the gradient of `slot`."""
@@ -67,7 +71,7 @@ class ChunkGradient:
         self._unreplicate()
         local, add = self._local, self._transient and self.scattered
         assert local is not None
-        shards, shard = self.chunk.ranks.shards, self.shard
+        shards, shard = self.chunk.shards, self.shard
         self._pending = self._lane.submit(
             lambda: shards.reduce_scatter(shard, local, accumulate=add)
         )
@@ -77,10 +81,11 @@ class ChunkGradient:
         return self._pending
 
     def replicate(self) -> None:
-        if self.scattered and not self.replicated:
-            replicas, shard = self.chunk.ranks.replicas, self.shard
-            self._pending = self._lane.submit(lambda: replicas.all_reduce(shard))
-            self.replicated = True
+        """After `scatter`, sums the shard over its replicas."""
+        self._unreplicate()
+        replicas, shard = self.chunk.replicas, self.shard
+        self._pending = self._lane.submit(lambda: replicas.all_reduce(shard))
+        self.replicated = True
 
     def _reopen(self) -> None:
         self.dirty = True
@@ -96,7 +101,7 @@ class ChunkGradient:
 
     def _unreplicate(self) -> None:
         """Leaves the replicas' sum with the first of them alone."""
-        if self.replicated and self.chunk.ranks.replicas.rank > 0:
+        if self.replicated and self.chunk.replicas.rank > 0:
             self._pending.wait()
             self.shard.zero_()
         self.replicated = False

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
+from meshwright.mesh import Share
+
 ALIGNMENT = 64  # elements: every parameter and every shard starts on a cache line
 
 # A model is cut into about 16 chunks, so that reduction can start early in backward. The bounds,
@@ -21,20 +23,23 @@ class Kind:
     dtype: torch.dtype
     trainable: bool
     has_master: bool
+    # These two say which ranks have the same values. All of those lay them out alike.
+    stages: tuple[int, ...] = (0,)
+    split: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Slot:
     """One parameter's place. Tied parameters are one object, and so have one slot."""
 
-    name: str
     parameter: nn.Parameter
-    number: int  # in the model's order of registration
+    share: Share
+    shape: torch.Size  # of this tensor-parallel rank's part
     start: int  # in its chunk
 
     @property
     def stop(self) -> int:
-        return self.start + self.parameter.numel()
+        return self.start + self.shape.numel()
 
 
 @dataclass
@@ -50,16 +55,20 @@ class Layout:
         return -(-self.slots[-1].stop // unit) * unit if self.slots else 0
 
 
-def lay_out(parameters: Sequence[tuple[str, nn.Parameter, Kind]]) -> list[Layout]:
-    """Fills chunks in the given order, apart by kind. An oversized tensor gets one of its own."""
-    total = sum(parameter.numel() for _, parameter, _ in parameters)
+def lay_out(
+    parameters: Sequence[tuple[nn.Parameter, Share, Kind]], tp_rank: int, total: int
+) -> list[Layout]:
+    """Fills chunks in the given order, apart by kind. An oversized tensor gets one of its own.
+
+    `total` is about how many elements a rank has, and is the same on all of them.
+    """
     capacity = min(max(total // CHUNKS_WANTED, CAPACITY_BOUNDS[0]), CAPACITY_BOUNDS[1])
     layouts: list[Layout] = []
     filling: dict[Kind, Layout] = {}
-    for number, (name, parameter, kind) in enumerate(parameters):
-        layout = filling.get(kind)
-        if layout is None or layout.size() + parameter.numel() > capacity:
+    for parameter, share, kind in parameters:
+        layout, shape = filling.get(kind), share.shape_on(tp_rank)
+        if layout is None or layout.size() + shape.numel() > capacity:
             layout = filling[kind] = Layout(kind)
             layouts.append(layout)
-        layout.slots.append(Slot(name, parameter, number, layout.size()))
+        layout.slots.append(Slot(parameter, share, shape, layout.size()))
     return layouts

@@ -2,14 +2,20 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from meshwright.errors import UnsupportedError
-from meshwright.sharding.chunk import Chunk, DataParallel
+from meshwright.mesh import Box, Grid, Share
+from meshwright.ops.memory import placeholder
+from meshwright.sharding.chunk import Chunk
+from meshwright.sharding.joining import join
 from meshwright.sharding.layout import Kind, lay_out
+
+Reader = Callable[[Tensor, list[Box]], list[Tensor]]
+"""Gives those boxes of a parameter's whole value. Every rank calls it for every parameter."""
 
 # By id of the parameter. Two engines would each take a part of its gradients.
 _owners: "weakref.WeakValueDictionary[int, Parameters]" = weakref.WeakValueDictionary()
@@ -33,7 +39,8 @@ def check_parameters(model: nn.Module) -> None:
             raise UnsupportedError(
                 f"Parameter {name} already belongs to an engine. Give initialize a fresh model."
             )
-    dense = [(name, each) for name, each in model.named_parameters() if each.numel()]
+    named = model.named_parameters()
+    dense = [(name, each) for name, each in named if each.numel() and all(each.stride())]
     dense.sort(key=lambda pair: pair[1].data_ptr())
     for (name, one), (other_name, other) in itertools.pairwise(dense):
         if one.data_ptr() + one.nbytes > other.data_ptr() and one.device == other.device:
@@ -44,30 +51,45 @@ def check_parameters(model: nn.Module) -> None:
 
 
 class Parameters:
-    """All of `model`'s parameters in chunks. `dtypes` gives each floating one its new type.
+    """This rank's share of `model`'s parameters, in chunks, with the values that `read` gives.
+    `dtypes` has each floating one's new type. Those of other stages become placeholders.
 
     With `masters`, a half parameter keeps a sharded fp32 copy if it trains, or if it is frozen and
     would otherwise lose digits for good.
+
+    A *run* is this rank's part of one parameter: a stretch of its flattened tensor-parallel slice.
     """
 
     def __init__(
         self,
         model: nn.Module,
+        shares: Mapping[Tensor, Share],
         dtypes: Mapping[Tensor, torch.dtype],
         masters: bool,
-        ranks: DataParallel,
-        device: torch.device,
+        grid: Grid,
+        read: Reader,
     ) -> None:
         def kind_of(parameter: Tensor) -> Kind:
-            dtype = dtypes.get(parameter, parameter.dtype)
+            share, dtype = shares[parameter], dtypes.get(parameter, parameter.dtype)
             half = dtype in (torch.bfloat16, torch.float16)
-            precious = parameter.requires_grad or parameter.dtype != dtype
-            return Kind(dtype, parameter.requires_grad, masters and half and precious)
+            has_master = masters and half and (parameter.requires_grad or parameter.dtype != dtype)
+            return Kind(dtype, parameter.requires_grad, has_master, share.stages, bool(share.split))
 
-        named = [(name, each, kind_of(each)) for name, each in model.named_parameters()]
-        self.chunks = [Chunk(layout, ranks, device) for layout in lay_out(named)]
-        self._model = model
-        self._places = {id(each): (each.data_ptr(), kind.trainable) for _, each, kind in named}
+        self.shares, self._model, self._grid = shares, model, grid
+        self._kinds = {parameter: kind_of(parameter) for parameter in shares}
+        held = [
+            (parameter, shares[parameter], self._kinds[parameter])
+            for parameter in model.parameters()
+            if grid.stages.rank in shares[parameter].stages
+        ]
+        total = sum(share.shape.numel() for share in shares.values()) // grid.model_host.size
+        self.chunks = [Chunk(layout, grid) for layout in lay_out(held, grid.tensor.rank, total)]
+        self._slots = {slot.parameter: (each, slot) for each in self.chunks for slot in each.slots}
+        for parameter in shares:
+            self._fill(parameter, read)
+            parameter.grad, parameter.data = None, self._home(parameter)
+        self.publish()
+        self._places = {id(each): (each.data_ptr(), each.requires_grad) for each in shares}
         _owners.update(dict.fromkeys(self._places, self))
 
     def check_unchanged(self) -> None:
@@ -88,16 +110,72 @@ class Parameters:
                 "what was trainable then, work at any time."
             )
 
-    def gather(self, keep: bool = True) -> dict[Tensor, Tensor]:
-        """A copy of each parameter on the CPU, in master precision. Every rank calls it; one that
-        does not `keep` gets nothing."""
-        copies: dict[Tensor, Tensor] = {}
-        for chunk in self.chunks:
-            whole = chunk.precise_weights()
-            for slot in chunk.slots if keep else ():
-                copies[slot.parameter] = chunk.view(whole, slot).to("cpu", copy=True)
-        return copies
+    def precise_type(self, parameter: Tensor) -> torch.dtype:
+        kind = self._kinds[parameter]
+        return torch.float32 if kind.has_master else kind.dtype
 
-    def load(self, values: Mapping[Tensor, Tensor]) -> None:
+    def runs(self) -> dict[Tensor, Tensor]:
+        """Views of this rank's runs, in master precision. After writing to them, `publish`."""
         for chunk in self.chunks:
-            chunk.load([values[slot.parameter] for slot in chunk.slots])
+            chunk.take_in_edits()
+        places = self._slots.items()
+        return {each: chunk.owned_part(chunk.precise, slot) for each, (chunk, slot) in places}
+
+    def pieces(self, parameter: Tensor, run: Tensor) -> Iterator[tuple[Box, Tensor]]:
+        """Views of the parameter's run, or of its gradient's or state's, and their boxes."""
+        chunk, slot = self._slots[parameter]
+        return slot.share.pieces(run, chunk.owned_offset(slot), self._grid.tensor.rank)
+
+    def is_primary(self, parameter: Tensor) -> bool:
+        """Whether this is the first of the ranks that have this run. The primary runs of all
+        ranks make up the whole exactly once."""
+        return parameter in self._slots and self._slots[parameter][0].replicas.rank == 0
+
+    def publish(self) -> None:
+        """Makes the weights that the model computes with follow the runs. Every rank calls it."""
+        for chunk in self.chunks:
+            chunk.round_master()
+            chunk.share_update()
+
+    def join(
+        self, runs: Mapping[Tensor, Tensor], dtypes: Mapping[Tensor, torch.dtype], keep: bool = True
+    ) -> dict[Tensor, Tensor]:
+        """For each parameter in `dtypes`, the whole of which the ranks have `runs`, on the CPU.
+        Every rank calls it; one that does not `keep` gets nothing."""
+        wanted = [
+            (
+                self.shares[each].shape,
+                dtype,
+                self.pieces(each, runs[each]) if each in runs and self.is_primary(each) else (),
+            )
+            for each, dtype in dtypes.items()
+        ]
+        wholes = zip(dtypes, join(wanted, self._grid.world), strict=True)
+        return {each: whole.to("cpu", copy=True) for each, whole in wholes if keep}
+
+    def gather(self, parameters: Iterable[Tensor] | None = None) -> dict[Tensor, Tensor]:
+        """A copy on the CPU of each whole parameter, in master precision. Every rank calls it."""
+        chosen = self.shares if parameters is None else parameters
+        return self.join(self.runs(), {each: self.precise_type(each) for each in chosen})
+
+    def load(self, read: Reader) -> None:
+        for parameter in self.shares:
+            self._fill(parameter, read)
+        self.publish()
+
+    @torch.no_grad()
+    def _fill(self, parameter: Tensor, read: Reader) -> None:
+        pieces = []
+        if parameter in self._slots:
+            chunk, slot = self._slots[parameter]
+            pieces = list(self.pieces(parameter, chunk.owned_part(chunk.precise, slot)))
+        values = read(parameter, [box for box, _ in pieces])
+        for (_, view), value in zip(pieces, values, strict=True):
+            view.copy_(value)
+
+    def _home(self, parameter: Tensor) -> Tensor:
+        if parameter in self._slots:
+            chunk, slot = self._slots[parameter]
+            return chunk.view(chunk.weights, slot)
+        shape = self.shares[parameter].shape_on(self._grid.tensor.rank)
+        return placeholder(shape, self._kinds[parameter].dtype, self._grid.device)

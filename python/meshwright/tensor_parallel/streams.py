@@ -7,8 +7,8 @@ The own stream is seeded from the common one at each entry, so recomputation rep
 import torch
 from torch import Tensor, nn
 
-from meshwright.ops.dropout import draw_seed
 from meshwright.ops.native import is_dry_run
+from meshwright.ops.randomness import draw_seed
 from meshwright.tensor_parallel.collectives import Group, uncompiled
 
 

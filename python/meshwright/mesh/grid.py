@@ -1,0 +1,33 @@
+"""An engine's ranks: a mesh of four axes, with a transport for each group that has work to do."""
+
+from itertools import product
+
+from meshwright.comm import Transport
+from meshwright.mesh.process_group_mesh import ProcessGroupMesh
+
+# Ranks that talk most are nearest to each other, and so likeliest to share a host.
+PP_AXIS, REPLICA_AXIS, SHARD_AXIS, TP_AXIS = _ALL = range(4)
+_DATA, _MODEL = (REPLICA_AXIS, SHARD_AXIS), (PP_AXIS, TP_AXIS)
+
+
+class Grid:
+    """The data-parallel ranks are replicas of shards. DDP has one shard, and plain ZeRO has one
+    replica. Each `host` transport has the same ranks as its twin, for the host's own messages."""
+
+    def __init__(self, pp: int, replicas: int, shards: int, tp: int) -> None:
+        self.mesh = mesh = ProcessGroupMesh(pp, replicas, shards, tp)
+        self.device = mesh.device
+        self.world, self.world_host = mesh.transport(_ALL), mesh.host_transport(_ALL)
+        self.data, self.data_host = mesh.transport(_DATA), mesh.host_transport(_DATA)
+        self.model_host = mesh.host_transport(_MODEL)  # those that run the same micro-batches
+        self.shards = mesh.transport(SHARD_AXIS)  # those that divide a chunk among them
+        self.tensor = mesh.transport(TP_AXIS)
+        self.stages = mesh.transport(PP_AXIS)
+
+    def replicas(self, stages: tuple[int, ...], split: bool) -> Transport:
+        """The ranks that own the same shard as this one, of parameters that `stages` hold, and
+        that the tensor-parallel ranks have `split` or not. They make the first call together."""
+        _, replicas, _, tp = self.mesh.shape
+        tp_ranks = [self.tensor.rank] if split else range(tp)
+        places = product(stages, range(replicas), [self.shards.rank], tp_ranks)
+        return self.mesh.world.transport(tuple(map(self.mesh.rank_at, places)))

@@ -1,0 +1,67 @@
+"""Messages between stages: a header in JSON from host to host, then tensors from device to device.
+
+A host that reads a header knows the shapes that follow, so any micro-batch may have any. Sending
+never waits. Messages from one stage arrive in order, and those that come early are kept.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshwright.comm import Transport
+from meshwright.pipeline.schedules import Action
+
+
+@dataclass
+class Message:
+    note: Any = None  # JSON
+    tensors: list[Tensor | None] = field(default_factory=list)  # they arrive as leaves of autograd
+    failed: bool = False  # whether it only says that there will be no such message
+
+
+class Post:
+    def __init__(self, device: Transport, host: Transport) -> None:
+        self._device, self._host = device, host
+        self._arrived: dict[Action, Message] = {}
+
+    def send(self, stage: int, action: Action, message: Message) -> None:
+        """Sends the input of that stage's `action`."""
+        if stage == self._host.rank:
+            leaves = [each if each is None else _as_leaf(each) for each in message.tensors]
+            self._arrived[action] = Message(message.note, leaves, message.failed)
+            return
+        forms = [None if each is None else _form_of(each) for each in message.tensors]
+        header = bytearray(json.dumps([action, message.note, forms, message.failed]).encode())
+        self._host.send(torch.tensor(len(header), device="cpu"), stage)
+        self._host.send(torch.frombuffer(header, dtype=torch.uint8), stage)
+        for tensor in message.tensors:
+            if tensor is not None:
+                self._device.send(tensor.detach().to(self._device.device).contiguous(), stage)
+
+    def receive(self, stage: int, action: Action) -> Message:
+        """The input of this stage's `action`, which that stage sends."""
+        while action not in self._arrived:
+            length = torch.tensor(0, device="cpu")
+            self._host.receive(length, stage)
+            header = bytearray(int(length))
+            self._host.receive(torch.frombuffer(header, dtype=torch.uint8), stage)
+            purpose, note, forms, failed = json.loads(header)
+            tensors = [form and self._receive_tensor(stage, *form) for form in forms]
+            self._arrived[Action(*purpose)] = Message(note, tensors, failed)
+        return self._arrived.pop(action)
+
+    def _receive_tensor(self, stage: int, dtype: str, shape: list[int], trains: bool) -> Tensor:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device.device)
+        self._device.receive(tensor, stage)
+        return tensor.requires_grad_(trains)
+
+
+def _form_of(tensor: Tensor) -> tuple[str, tuple[int, ...], bool]:
+    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.requires_grad
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
