@@ -10,10 +10,12 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from meshwright import hf
 from meshwright.mesh import Split
+from meshwright.ops.fp8 import fits_fp8
 from meshwright.ops.linear import linear
 from meshwright.tensor_parallel.collectives import (
     Group,
@@ -59,14 +61,23 @@ def wrap(module: nn.Module, wrapper: Method, *settings: object) -> None:
     module.forward = MethodType(forward, module)
 
 
-def leave_fp8(layer: nn.Module) -> None:
-    """For a layer whose slice has a shape that fp8 products do not take."""
+def expect_shape(layer: nn.Module, shape: torch.Size) -> None:
+    """Prepares a linear layer for a slice of its weight."""
     if "forward" in vars(layer):
-        layer.forward = MethodType(_product, layer)
+        # It may have been put in fp8, whose products do not take every slice.
+        if not fits_fp8(torch.empty(shape, device="meta")):
+            layer.forward = MethodType(_fused_product, layer)
+    elif hf.is_transposed_linear(layer):
+        # Its own forward expects the whole width, and a bias.
+        layer.forward = MethodType(_transposed_product, layer)
 
 
-def _product(layer: Any, input: Tensor) -> Tensor:
+def _fused_product(layer: Any, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias, transposed=bool(output_dim(layer)))
+
+
+def _transposed_product(layer: Any, input: Tensor) -> Tensor:
+    return F.linear(input, layer.weight.t(), layer.bias)
 
 
 def _standing_in(module: nn.Module, **replacements: Tensor | None) -> nn.Module:

@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from meshwright.errors import UnsupportedError
 from meshwright.mesh import Split
-from meshwright.ops.fp8 import fits_fp8
 from meshwright.policies import QUERIES, Layout, Policy, Region
 from meshwright.policies.table import Count, joined, member
 from meshwright.tensor_parallel import layers, vocabulary
@@ -101,7 +99,7 @@ class _Planner:
         if not all(map(vocabulary.can_divide, tied)):
             self.plan.obstacles.append(f"{path} is tied to, or is, no plain embedding or head")
         elif reader := find_reader(self._model, tied):
-            self.plan.obstacles.append(f"{reader} reads the weight of {path} without calling it")
+            self.plan.obstacles.append(f"{reader} reads the weight that {path} has directly")
         elif (tokens := len(layer.get_parameter("weight"))) >= self._group.size:
             runs = deal_tokens(tokens, self._group.size)
             split = Split(0, tuple((run,) for run in runs))
@@ -197,9 +195,9 @@ class _Planner:
                 raise self._tie_refusal(cut.parameter)
             else:
                 self._split_for.add(cut[:2])
-            part = torch.empty(split.shape_on(self._group.rank, cut.parameter.shape), device="meta")
-            if layers.is_linear(cut.holder) and fits_fp8(cut.parameter) and not fits_fp8(part):
-                self._change(layers.leave_fp8, cut.holder)
+            if layers.is_linear(cut.holder) and cut.name == "weight":
+                shape = split.shape_on(self._group.rank, cut.parameter.shape)
+                self._change(layers.expect_shape, cut.holder, shape)
         for holder, needs in overlapping.items():
             self._change(layers.wrap, holder, layers.sliced, needs, self._group.rank)
 
