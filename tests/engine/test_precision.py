@@ -87,7 +87,7 @@ def test_a_loop_with_adam_a_criterion_and_clipping(mode, build, shape):
             seen = sum(
                 each["exp_avg"].double().square().sum() for each in engine.optimizer.state.values()
             )
-            engine.mesh.transport(1).all_reduce(seen)
+            engine.mesh.transport((1, 2)).all_reduce(seen)
             spacing = 2**-7 if "no masters" in mode else 1e-5  # there Adam's state is bf16
             assert math.sqrt(seen) == pytest.approx(0.1, rel=spacing)
     assert results[0].grad_norm == pytest.approx(float(norm), rel=1e-3 if mode == "fp32" else 0.1)

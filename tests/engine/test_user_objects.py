@@ -178,7 +178,7 @@ def test_dropout_differs_between_ranks_and_calls_and_leaves_the_generator_alone(
     masks = torch.stack([engine(torch.ones(1)) == 0 for _ in range(2)])
     assert torch.equal(torch.get_rng_state(), state)
     everyone = masks.new_empty(4, 200)
-    engine.mesh.transport(1).all_gather(everyone, masks)
+    engine.mesh.transport((1, 2)).all_gather(everyone, masks)
     assert len(everyone.unique(dim=0)) == 4
 
 

@@ -82,7 +82,9 @@ def assemble(blueprint: Blueprint, cut: Cut | None) -> Parts:
     agenda = Agenda(grid.data_host)
     forward = Forward(model, blueprint.criterion, precision, grid.tensor)
     update = _prepare_update(blueprint, parameters, agenda)
-    pipeline = cut and Pipeline(model, blocks, cut, blueprint.stages, forward, agenda.join)
+    pipeline = None
+    if cut is not None:
+        pipeline = Pipeline(model, blocks, cut, blueprint.stages, forward, agenda.join)
     return Parts(
         agenda, parameters, buffers.BufferSync(model, grid), forward, update, cut, pipeline
     )

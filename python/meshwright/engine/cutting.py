@@ -48,7 +48,7 @@ def agree_on_cut(
 
     def find() -> dict[str, Any] | None:
         cut = find_cut(model, stages, example) if host.rank == finder else None
-        return cut and asdict(cut)
+        return asdict(cut) if cut else None
 
     found = gather_or_refuse(host, find)[finder]
     return found and Cut(**found)

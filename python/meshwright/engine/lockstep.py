@@ -82,6 +82,6 @@ def _fingerprint(inputs: Any) -> int:
             checksum = zlib.crc32(repr(leaf.shape).encode())
             if leaf.is_cpu and leaf.layout is torch.strided:
                 values = leaf.detach().contiguous().as_strided((leaf.numel(),), (1,))
-                checksum = zlib.crc32(values.view(torch.uint8).numpy(), checksum)
+                checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)
             total += checksum
     return total

@@ -35,7 +35,7 @@ def initial_values(model: nn.Module, grid: Grid) -> Reader:
     def find_seeds() -> list[list[int] | None]:
         found = {each: loading.source_of(each) for each in model.parameters()}
         sources.update({each: source for each, source in found.items() if source})
-        return [source and source.seeds for source in found.values()]
+        return [source.seeds if source else None for source in found.values()]
 
     first, *_ = gather_or_refuse(grid.world_host, find_seeds)
     for parameter, seeds in zip(model.parameters(), first, strict=True):

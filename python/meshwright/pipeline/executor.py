@@ -89,7 +89,8 @@ class Pipeline:
 
         If one stage raises, all stages play the schedule to its end without computing, and raise.
         """
-        stages, seed, losses = self._stages, draw_seed(), []
+        stages, seed = self._stages, draw_seed()
+        losses: list[tuple[Tensor, Tensor]] = []
         shape = stages.num_stages, count, len(stages.chunks), learner is not None
         actions = make_schedule(stages.schedule, *shape).actions[stages.stage]
         failure: Exception | None = None
@@ -162,7 +163,8 @@ class Pipeline:
             postponing(kept.products) if splits else nullcontext(),
         ):
             if roots:
-                torch.autograd.backward(*zip(*roots, strict=True))
+                edges, seeds = zip(*roots, strict=True)
+                torch.autograd.backward(edges, seeds)
         if splits:
             self._passes[action.chunk, action.microbatch] = _Pass(
                 [], [], None, factor, kept.products

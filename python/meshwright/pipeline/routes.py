@@ -99,7 +99,7 @@ class Router:
         return chunks[1:]
 
 
-def _kind_of(value: object) -> Hashable:
+def _kind_of(value: object) -> object:
     if isinstance(value, Tensor):
         return value.dtype, value.dim()
     return value if isinstance(value, bool) else type(value)

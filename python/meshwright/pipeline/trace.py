@@ -164,8 +164,12 @@ class _Tracer(TorchDispatchMode):
                     yield Stash(place, None)
                 continue
             new = (key for key, value in container.items() if before[place].get(key) is not value)
-            if keys := tuple(key for key in new if self.sources(tree_leaves(container[key]))):
+            if keys := tuple(key for key in new if self._matters(tree_leaves(container[key]))):
                 yield Stash(place, keys)
+
+    def _matters(self, leaves: list[Any]) -> bool:
+        can_be_sent = all(isinstance(each, (Tensor, *PLAIN_VALUES)) for each in leaves)
+        return can_be_sent or bool(self.sources(leaves))
 
     def _give_out(self, call: Call, leaf: Any, arguments: Sequence[Any]) -> Any:
         """A tensor leaves as a copy, so that it is a source of its own even if it was passed in."""

@@ -97,7 +97,7 @@ class Stash(NamedTuple):
 
 def containers_in_reach(
     unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[int | str | nn.Module, Any]:
+) -> dict[Any, Any]:
     """By its place, each container that the call might use as a stash."""
     arguments = enumerate((*args, *kwargs.values()))
     return {
