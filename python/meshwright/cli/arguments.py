@@ -13,6 +13,7 @@ from meshwright.data import read_text
 from meshwright.errors import UnsupportedError
 from meshwright.strategy import Strategy
 from meshwright.train.settings import TrainSettings
+from meshwright.train.verify import VerifySettings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,18 +24,23 @@ class Train(TrainSettings):
     """A file with any of these settings, such as seq_len = 256. Flags override it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Verify(VerifySettings):
+    """Check on CPU ranks that a layout trains a shrunken copy of a model as one process does."""
+
+
 @dataclass(frozen=True)
 class Doctor:
     """Show what this machine offers, and try the kernels and a collective on two ranks."""
 
 
-def parse(arguments: list[str], *, quiet: bool = False) -> Train | Doctor:
+def parse(arguments: list[str], *, quiet: bool = False) -> Train | Verify | Doctor:
     """Exits after printing help or a wrong flag, unless `quiet`, which exits without a word."""
     if arguments[:1] == ["train"]:
         # The file's settings go first, as flags: one parser checks both, and the last one wins.
         arguments = ["train", *_config_flags(arguments[1:]), *arguments[1:]]
     return tyro.cli(
-        Train | Doctor,
+        Train | Verify | Doctor,
         prog="meshwright",
         description="Train stock PyTorch and Hugging Face models on any number of devices.",
         args=arguments or ["--help"],

@@ -5,10 +5,10 @@ import signal
 import sys
 from functools import partial
 
-from meshwright.cli.arguments import Train, parse
+from meshwright.cli.arguments import Train, Verify, parse
 from meshwright.cli.display import TrainingDisplay, print_finding
 from meshwright.errors import UnsupportedError
-from meshwright.train import health
+from meshwright.train import health, verify
 from meshwright.train.ranks import RankError, Report, describe_failure, run_ranks
 from meshwright.train.settings import TrainSettings
 
@@ -20,11 +20,15 @@ def main(arguments: list[str] | None = None) -> int:
         command = parse(sys.argv[1:] if arguments is None else arguments, quiet=rank != 0)
         if isinstance(command, Train):
             _train(command)
+        elif isinstance(command, Verify):
+            _verify(command)
         else:
             _doctor()
     except UnsupportedError as error:
         # Every rank of a torchrun job has the same refusal.
         return _fail(str(error)) if rank == 0 else 1
+    except verify.DifferenceError as error:
+        return _fail(f"This layout differs from one process. {error}", status=3)
     except RankError as error:
         return _fail(str(error))
     except KeyboardInterrupt:
@@ -48,6 +52,23 @@ def _train_rank(settings: TrainSettings, report: Report) -> None:
     from meshwright.train.job import train
 
     train(settings, report)
+
+
+def _verify(settings: verify.VerifySettings) -> None:
+    if _under_torchrun():
+        raise UnsupportedError(
+            "verify starts its own ranks on this machine, so it cannot join torchrun's. "
+            "Run it directly, with --nproc."
+        )
+
+    def show(event: health.Finding | verify.DifferenceError) -> None:
+        if isinstance(event, verify.DifferenceError):
+            raise event
+        print_finding(event)
+
+    settings.check()
+    run_ranks(partial(verify.examine, settings), settings.nproc, show)
+    print("This layout equals one process.")
 
 
 def _doctor() -> None:

@@ -1,4 +1,4 @@
-"""What the commands print: a run's progress, and the doctor's findings."""
+"""What the commands print: a run's progress, and the findings of checks."""
 
 from datetime import timedelta
 from typing import Self
@@ -9,6 +9,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from meshwright.train.events import Event, Finished, Started, StepMetrics
 from meshwright.train.health import Finding
 from meshwright.train.settings import TrainSettings
+from meshwright.train.verify import describe_layout
 
 # The most lines of progress that a run writes to a pipe or a file, besides the first step's.
 _PLAIN_LINES = 100
@@ -57,7 +58,7 @@ class TrainingDisplay:
             f"Steps   {settings.steps} of {settings.batch_size} x {settings.seq_len} tokens: "
             f"{event.epochs:,.3f} epochs\n"
             f"Ranks   {event.ranks} on {event.device}, {event.precision}, "
-            f"zero {settings.strategy.zero}"
+            f"{describe_layout(settings.strategy)}"
         )
         if self._console.is_interactive:
             self._bar.start()

@@ -15,6 +15,7 @@ Batch = dict[str, Any]
 _PREDICTS_TOKENS = (
     r".*(LM|LMHeadModel|Generation|LMModel|Decoder|ForPreTraining|Seq2Seq|Transcription)"
 )
+_NEEDS_IMAGE_AND_TEXT = r"(CLIP|Siglip)Model|GitForCausalLM"
 _WAVEFORM_SAMPLES = 320  # for each position, after the usual convolutions
 
 
@@ -58,7 +59,7 @@ class _Example:
     def inputs(self) -> Batch | None:
         main = self.model.main_input_name
         wanted = self.required | ({main} if isinstance(main, str) else set(main))
-        if self._is("Clip|CLIP|Siglip") and "Text" not in type(self.model).__name__:
+        if self._is(_NEEDS_IMAGE_AND_TEXT):
             wanted |= self.accepted & {"input_ids", "pixel_values"}
         wanted = wanted & self.accepted or self.accepted & {"input_ids"}
         if "decoder_input_ids" in self.accepted and self.text.is_encoder_decoder:
@@ -98,6 +99,8 @@ class _Example:
             return {}
         if self._is("ForPreTraining") and self.model.get_output_embeddings() is None:
             return {"labels": self._integers(2, *text.shape)}  # which tokens were replaced
+        if codebooks := self._codebooks():
+            return {"labels": self._tokens(self.rows, self.length, codebooks)}
         labels = {"labels": self._tokens(*text.shape)}
         for name in self.accepted & {"next_sentence_label", "sentence_order_label"}:
             labels[name] = self._integers(2, self.rows)
@@ -128,10 +131,14 @@ class _Example:
     def _prompt(self) -> Tensor:
         if self._is("ForMultipleChoice"):
             return self._tokens(self.rows, 2, self.length)
-        tokens = self._tokens()
+        tokens = self._tokens(self.rows * (self._codebooks() or 1), self.length)
         if self.text.is_encoder_decoder and self._is("ForSequenceClassification"):
             tokens[:, -1] = self.text.eos_token_id  # where the head reads
         return tokens
+
+    def _codebooks(self) -> int:
+        """How many streams of tokens a decoder of audio reads and predicts side by side."""
+        return len(getattr(self.model, "lm_heads", ()))
 
     def _after_image_tokens(self, tokens: Tensor) -> Tensor:
         token = getattr(self.config, "image_token_id", None)

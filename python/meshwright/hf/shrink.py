@@ -12,20 +12,21 @@ from meshwright.hf.examples import example_batch
 from meshwright.hf.small_config import small_config
 
 MOST_PARAMETERS = 10**8
-HEAD_WIDTHS = 8, 16, 32  # tried in turn, since some models cut a head into several parts
 
 
-def shrunken(model_class: type[Any], config: Any, *, layers: int = 4) -> nn.Module:
+def shrunken(
+    model_class: type[Any], config: Any, *, layers: int = 4, head_width: int = 8
+) -> nn.Module:
     """A tiny `model_class` with the heads, flags and kinds of layer of `config`, in training mode.
 
     It has at least `layers` layers where the original has them, and nothing random in its forward
     pass. Its fp32 weights are drawn from torch's generator.
     """
     problems = []
-    for head_width in HEAD_WIDTHS:
+    for widening in (1, 2, 4):  # some models cut a head into several parts
         try:
             with warnings.catch_warnings(action="ignore"):
-                model = _build(model_class, small_config(config, layers, head_width))
+                model = _build(model_class, small_config(config, layers, head_width * widening))
                 _try_out(model)
         except Exception as problem:  # the model's own code may raise anything
             problems.append(problem)

@@ -35,7 +35,7 @@ _CAPS = {
     r".*(state_size|d_state)|.*chunk_size|.*chunk_length": 8,
     r".*multiple_of|.*divisible_by|prompt_length|num_query_tokens": 8,
     r"(moe_)?(num|n)_(local_|routed_)?experts|zero_expert_num": 8,
-    r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|n_group": 2,
+    r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|n_group|num_expert_group": 2,
     r"topk_group": 1,
     r"sliding_window(_size)?|(attention_)?window_size|local_attention": 6,
     r"(original_)?max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length": 256,
@@ -51,6 +51,7 @@ _DEPTH += r"|\w+_num_hidden_layers|num_layers_per_stack"
 _LAYER_NUMBERS = r".*(_layers|_layer_ids|_layer_indices|_idxs|_indexes|_layers_indices)"
 _FIRST_LAYERS = r"first_k_dense_replace|num_dense_layers|max_window_layers"
 _FIRST_LAYERS += r"|\w+_layer_(start_index|index_start|index_end)"
+_SOURCE_LAYERS = r"\w+_source_layers"  # for each layer, the one whose results it uses
 _LAST_LAYERS = r"num_kv_shared_layers"
 _PERIOD = r".*(_period|_every_n_layers|_layer_interval|_layer_step|sparse_step|_frequency)"
 
@@ -99,14 +100,25 @@ def _first(fields: Fields, patterns: tuple[str, ...]) -> int | None:
 
 def _hidden_sizes(parts: list[Any], head_width: int) -> dict[int, int]:
     """What each hidden size becomes. Parts that had the same still have the same."""
-    heads: dict[int, int] = {}
-    for fields in map(vars, parts):
+    divisors: dict[int, int] = {}
+    for part in parts:
+        fields = vars(part)
         if hidden := _first(fields, _HIDDEN):
-            heads[hidden] = math.lcm(heads.get(hidden, 1), _first(fields, _HEADS) or 8)
+            heads = _first(fields, _HEADS) or 8
+            needed = heads * head_width if _heads_follow_hidden(fields) else heads
+            divisors[hidden] = math.lcm(divisors.get(hidden, head_width), needed)
     return {
-        hidden: min(hidden, count * head_width * math.ceil(4 / count))
-        for hidden, count in heads.items()
+        hidden: min(hidden, divisor * math.ceil(4 * head_width / divisor))
+        for hidden, divisor in divisors.items()
     }
+
+
+def _heads_follow_hidden(fields: Fields) -> bool:
+    """Whether a head's width follows from the hidden size, or may have to."""
+    widths = [size for name, size in _counts(fields, _HEAD_WIDTH).items() if name != "rotary_dim"]
+    heads, hidden = _first(fields, _HEADS) or 0, _first(fields, _HIDDEN)
+    proportional = "expand" in fields or _counts(fields, _PROPORTIONAL)
+    return bool(proportional or not widths or any(size * heads == hidden for size in widths))
 
 
 class _Sizes:
@@ -115,13 +127,12 @@ class _Sizes:
     def __init__(self, fields: Fields, hidden_sizes: dict[int, int], head_width: int) -> None:
         self._hidden_sizes = hidden_sizes
         self._patch = fields.get("patch_size")
-        hidden, heads = _first(fields, _HIDDEN), _first(fields, _HEADS)
+        hidden = _first(fields, _HIDDEN)
         self._ratio = Fraction(hidden_sizes[hidden], hidden) if hidden else Fraction(1)
         self._head_ratio = self._ratio
-        widths = _counts(fields, _HEAD_WIDTH)
-        widths.pop("rotary_dim", None)
-        if widths and not any(width * (heads or 0) == hidden for width in widths.values()):
-            self._head_ratio = min(Fraction(head_width, min(widths.values())), Fraction(1))
+        if not _heads_follow_hidden(fields):
+            narrowest = min(_counts(fields, _HEAD_WIDTH).values())
+            self._head_ratio = min(Fraction(head_width, narrowest), Fraction(1))
 
     def shrink(self, name: str, value: Any) -> Any:
         if re.fullmatch(_RANDOM, name) and isinstance(value, float | bool):
@@ -150,7 +161,7 @@ class _Sizes:
 
     def _rotary(self, settings: Fields) -> Fields:
         """Shortens the settings that have an entry for each pair of a head's features."""
-        small = {
+        small: Fields = {
             name: self._rotary(value) if isinstance(value, dict) else value
             for name, value in settings.items()
         }
@@ -192,6 +203,7 @@ def _drop_layers(config: Any, layers: int) -> None:
         if re.fullmatch(_LAYER_NUMBERS, name) and _are_layer_numbers(each)
     }
     columns = {name: lists[name] for name in lists.keys() - numbers if len(lists[name]) == depth}
+    sources = {name: each for name, each in columns.items() if re.fullmatch(_SOURCE_LAYERS, name)}
     firsts, lasts = _counts(fields, _FIRST_LAYERS), _counts(fields, _LAST_LAYERS)
     overrides = _overrides(fields)
 
@@ -200,6 +212,7 @@ def _drop_layers(config: Any, layers: int) -> None:
             [
                 [each[layer] for each in columns.values() if len(set(map(repr, each))) <= 4],
                 [layer in each for each in numbers.values()],
+                [each[layer] == layer for each in sources.values()],
                 [layer < count for count in firsts.values()],
                 [layer >= depth - count for count in lasts.values()],
                 overrides.get(layer),
@@ -213,6 +226,8 @@ def _drop_layers(config: Any, layers: int) -> None:
         fields[name] = len(kept) if count == depth else min(count, layers)
     for name, column in columns.items():
         fields[name] = type(column)(column[layer] for layer in kept)
+    for name, source in sources.items():
+        fields[name] = [kept.index(source[each] if source[each] in kept else each) for each in kept]
     for name, chosen in numbers.items():
         fields[name] = type(chosen)(kept.index(layer) for layer in chosen if layer in kept)
     for name, count in firsts.items():

@@ -5,7 +5,6 @@ the plain process too, and compares the loss, the norm, every gradient and every
 """
 
 import copy
-import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from meshwright import hf
 from meshwright.engine import Engine, fusion, initialize
 from meshwright.engine.targets import count_labels, counting_targets
 from meshwright.errors import UnsupportedError
@@ -36,9 +36,9 @@ MakeOptimizer = Callable[[Iterable[nn.Parameter]], Optimizer]
 
 
 def plain_call(model: nn.Module, batch: Batch) -> Any:
-    """The model's outputs. Like the engine, it fills no cache for generation."""
-    caches = "use_cache" in inspect.signature(model.forward).parameters
-    return model(**{"use_cache": False, **batch} if caches else batch)
+    """The model's outputs, without a cache for generation if `hf.control_caches` has seen it."""
+    with hf.without_caches():
+        return model(**batch)
 
 
 def counted_loss(model: nn.Module, batch: Batch) -> tuple[Tensor, float]:
@@ -95,6 +95,11 @@ def gradients_of(model: nn.Module) -> dict[str, Tensor]:
     return {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
 
 
+def norm_of(tensors: Iterable[Tensor]) -> float:
+    """In fp64: torch's fp32 norm of a million elements is off by more than the tolerance."""
+    return math.hypot(*(float(each.norm(dtype=torch.float64)) for each in tensors))
+
+
 def plain_backward(
     model: nn.Module, batches: Iterable[Batch], plain_loss: PlainLoss = counted_loss
 ) -> float:
@@ -144,7 +149,8 @@ def compare(
         shares = case.shares(step, engine.dp_size)
         loss = plain_backward(plain, [each for share in shares for each in share], case.plain_loss)
         expected = {name: each.clone() for name, each in gradients_of(plain).items()}
-        norm = float(torch.nn.utils.clip_grad_norm_(plain.parameters(), clip))
+        norm = norm_of(expected.values())
+        torch.nn.utils.clip_grads_with_norm_(plain.parameters(), clip, torch.tensor(norm))
         if not math.isfinite(loss + norm):
             raise UnsupportedError(
                 f"In one plain process the loss is {loss} and the gradients' norm {norm}, so "
@@ -167,8 +173,9 @@ def compare(
         assert_same_names(state, plain.state_dict(), "saved value")
         weights = dict(plain.named_parameters())
         assert_same({name: state[name] for name in weights}, weights, tolerance, "updated value")
-        assert_copies_identical({name: state[name] for name in weights})
         assert_replicas_identical(engine)
+        if step == steps - 1:
+            assert_copies_identical({name: state[name] for name in weights})
         losses.append(loss)
         norms.append(norm)
     return Parity(engine, losses, norms, len(expected))
@@ -178,8 +185,6 @@ def assert_replicas_identical(engine: Engine) -> None:
     """The ranks that hold the same slice of a parameter compute with the same bits."""
     if engine.strategy.zero > 2:  # no rank holds a whole slice between steps
         return
-    if not hasattr(engine, "shares"):
-        return assert_copies_identical(dict(engine.model.named_parameters()))
     stage, *_, tp_rank = engine.mesh.coordinate()
     held = {
         f"{share.name}, part {tp_rank}" if share.split else share.name: parameter

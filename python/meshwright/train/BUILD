@@ -1,4 +1,4 @@
-# The training job.
+# The training job, and the checks of a layout and of the machine.
 
 py_library(
     name = "train",
@@ -7,5 +7,6 @@ py_library(
     deps = [
         "//python/meshwright/data",
         "//python/meshwright/engine",
+        "//python/meshwright/testing",
     ],
 )

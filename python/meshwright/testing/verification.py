@@ -1,0 +1,137 @@
+"""`verify`: whether a strategy trains a model as one plain process does.
+
+The layout is always checked in fp32, where a mistake stands far above the rounding. A half
+precision is then run as well, but can only be held to a coarse bound.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from meshwright.mesh import launch
+from meshwright.optim import HybridAdam
+from meshwright.processes import LOOPBACK
+from meshwright.strategy import Strategy
+from meshwright.testing.agreement import MismatchError, assert_close, assert_same_names
+from meshwright.testing.cases import case_for
+from meshwright.testing.parity import (
+    Batch,
+    Case,
+    Parity,
+    assert_replicas_identical,
+    compare,
+    gradients_of,
+    norm_of,
+    plain_backward,
+    start,
+)
+from meshwright.testing.pool import spawn
+
+PEER_TIMEOUT = 300  # seconds
+# How far the loss and the whole gradient may be from fp32's, as a share of their size. Rounding
+# sends some tokens to other experts and flips some ReLUs, which moves gradients by whole terms.
+HALF_LOSS_BOUND = 0.02
+HALF_GRADIENT_BOUND = 0.25
+
+# With its usual eps, Adam turns the rounding of a tiny gradient into a whole step.
+_ADAM: dict[str, Any] = {"lr": 0.01, "eps": 0.1, "weight_decay": 0.01}
+_LOSS_SCALE = 256.0  # too small to overflow, which would skip the step
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What was found equal to one process."""
+
+    losses: list[float]  # of each step, in fp32
+    gradients: int  # how many parameters had one
+    half_error: float | None  # of the whole gradient in the half precision, as a share of its norm
+
+
+def verify(
+    model: Callable[[], nn.Module],
+    strategy: Strategy,
+    nproc: int,
+    *,
+    batch: Callable[[torch.Generator], Batch] | None = None,
+    criterion: Callable[..., Any] | None = None,
+) -> Verified:
+    """Trains `model()` on `nproc` new CPU ranks, beside one plain process.
+
+    The model should be small and have no dropout. `batch(generator)` makes one micro-batch; a
+    transformers model needs none. Raises `MismatchError`, which names the first parameter that
+    differs, or `UnsupportedError`.
+    """
+    if isinstance(model, nn.Module):
+        raise TypeError(
+            "Every rank builds the model itself, so verify takes a function that returns one, "
+            f"such as lambda: {type(model).__name__}(...)."
+        )
+    strategy.shard_count(strategy.dp_size(nproc))
+
+    def on_rank(rank: int, world_size: int, port: int) -> Verified:
+        launch_on_cpus(rank=rank, world_size=world_size, host=LOOPBACK, port=port)
+        case = case_for(model(), batch, criterion)
+        parity = compare_in_fp32(case, strategy)
+        return Verified(parity.losses, parity.gradients, compare_in_half(case, strategy))
+
+    return spawn(on_rank, nproc)[0]
+
+
+def launch_on_cpus(**address: Any) -> None:
+    """Over gloo each rank has a private copy of its weights, as it has on a GPU."""
+    launch(**address, backend="gloo", seed=0, timeout=PEER_TIMEOUT)
+
+
+def compare_in_fp32(case: Case, strategy: Strategy) -> Parity:
+    """Two steps: one with more micro-batches than stages, and one with one or none on a rank."""
+    exact = replace(
+        strategy, precision="fp32", autocast=False, master_weights=True, initial_scale=None
+    )
+
+    def count(step: int, rank: int) -> int:
+        return strategy.pp + 1 + rank % 2 if step == 0 else 1 - rank % 2
+
+    ours, plain = partial(HybridAdam, **_ADAM), partial(torch.optim.AdamW, **_ADAM)
+    return compare(replace(case, count=count), ours, plain, **asdict(exact))
+
+
+def half_precision(strategy: Strategy) -> str:
+    """`auto` counts as bf16, which it is on the accelerators that a layout is meant for."""
+    return "bf16" if strategy.precision == "auto" else strategy.precision
+
+
+def compare_in_half(case: Case, strategy: Strategy) -> float | None:
+    """One step in the strategy's precision, unless that is fp32. Returns the gradient's error."""
+    precision = half_precision(strategy)
+    if precision == "fp32":
+        return None
+    settings = asdict(strategy) | {"precision": precision}
+    if precision == "fp16":
+        settings["initial_scale"] = _LOSS_SCALE
+    plain = case.build()
+    ours = partial(HybridAdam, **_ADAM)
+    engine = start(copy.deepcopy(plain), ours, criterion=case.criterion, **settings)
+    shares = replace(case, count=lambda step, rank: 4).shares(0, engine.dp_size)
+    loss = plain_backward(plain, [each for share in shares for each in share], case.plain_loss)
+    engine.forward_backward(shares[engine.dp_rank])
+    gradients, expected = engine.full_gradients(), gradients_of(plain)
+    result = engine.step()
+
+    assert_same_names(gradients, expected, f"{precision} gradient")
+    errors = {name: norm_of([gradients[name] - each]) for name, each in expected.items()}
+    error = math.hypot(*errors.values()) / norm_of(expected.values())
+    if not error <= HALF_GRADIENT_BOUND:
+        worst = max(errors, key=lambda name: (math.isnan(errors[name]), errors[name]))
+        raise MismatchError(
+            f"In {precision} the gradient is off by {error:.1%} of its norm, most of all in "
+            f"{worst}, and may be by {HALF_GRADIENT_BOUND:.0%}."
+        )
+    assert_close(result.loss, loss, HALF_LOSS_BOUND, f"{precision} loss")
+    assert_replicas_identical(engine)
+    return error
