@@ -7,13 +7,14 @@ Each is shrunk, and trained for two steps on two CPU ranks beside one plain proc
 status is 1 if any differs, crashes or hangs: what does not work must be refused.
 """
 
+import gc
 import re
 import sys
 import textwrap
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
@@ -129,11 +130,12 @@ def _check(rank: int, world_size: int, port: int, name: str, layout: str) -> Out
     return "exact", ""
 
 
-@lru_cache(maxsize=1)
+@cache
 def _prepare(rank: int, world_size: int, port: int) -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     verification.launch_on_cpus(rank=rank, world_size=world_size, host=LOOPBACK, port=port)
+    gc.freeze()  # or each full collection would go through all of torch and transformers
 
 
 @lru_cache(maxsize=1)

@@ -91,7 +91,13 @@ def launch_on_cpus(**address: Any) -> None:
 def compare_in_fp32(case: Case, strategy: Strategy) -> Parity:
     """Two steps: one with more micro-batches than stages, and one with one or none on a rank."""
     exact = replace(
-        strategy, precision="fp32", autocast=False, master_weights=True, initial_scale=None
+        strategy,
+        precision="fp32",
+        autocast=False,
+        master_weights=True,
+        initial_scale=None,
+        # A huge gradient's rounding would show in the weights.
+        clip_grad_norm=strategy.clip_grad_norm or 1.0,
     )
 
     def count(step: int, rank: int) -> int:
