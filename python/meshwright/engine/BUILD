@@ -5,6 +5,7 @@ py_library(
     srcs = glob(["**/*.py"]),
     visibility = ["//python/meshwright:__subpackages__"],
     deps = [
+        "//python/meshwright/checkpoint",
         "//python/meshwright/loading",
         "//python/meshwright/pipeline",
         "//python/meshwright/sharding",

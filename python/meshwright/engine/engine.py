@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, overload
 
 import torch
 from torch import Tensor
 
 from meshwright.engine import buffers, state
 from meshwright.engine.assembly import Blueprint, Parts, assemble
+from meshwright.engine.checkpoints import Checkpoints
 from meshwright.engine.cutting import agree_on_cut, guess_cut
 from meshwright.engine.forward import Batch, as_batches, as_scalar, model_inputs
 from meshwright.engine.lockstep import Lockstep
@@ -20,6 +22,8 @@ from meshwright.engine.values import whole_initial_values
 from meshwright.errors import UnsupportedError
 from meshwright.mesh import Share
 from meshwright.pipeline import Action
+
+Place = str | os.PathLike[str]
 
 
 class Engine:
@@ -38,6 +42,7 @@ class Engine:
         self.mesh, self.device = self._grid.mesh, self._grid.device
         self.dp_rank, self.dp_size = self._grid.data.rank, self._grid.data.size
         self._lockstep = Lockstep(self._grid)
+        self._checkpoints = Checkpoints(blueprint, self._lockstep)
         self._assembled = assemble(blueprint, None) if self.strategy.pp == 1 else None
         self._cut_by(example)
 
@@ -149,11 +154,51 @@ class Engine:
 
     def load_state_dict(self, full: Mapping[str, Any], strict: bool = True) -> Any:
         """As `nn.Module.load_state_dict`. Every rank passes the whole state."""
-        parts = self._at_rest()
-        parts.forward.before_update()
-        return state.load_state_dict(self.model, parts.parameters, self._grid, full, strict)
+        return state.load_state_dict(self.model, self._before_loading(), self._grid, full, strict)
 
-    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+    @overload
+    def save_checkpoint(
+        self, folder: Place, wait: Literal[True] = ..., extra: Any = ..., keep: int | None = ...
+    ) -> None: ...
+    @overload
+    def save_checkpoint(
+        self, folder: Place, wait: Literal[False], extra: Any = ..., keep: int | None = ...
+    ) -> Future[None]: ...
+    @overload
+    def save_checkpoint(
+        self, folder: Place, wait: bool, extra: Any = ..., keep: int | None = ...
+    ) -> Future[None] | None: ...
+    def save_checkpoint(
+        self, folder: Place, wait: bool = True, extra: Any = None, keep: int | None = None
+    ) -> Future[None] | None:
+        """Saves all that training needs to go on, on any layout, and `extra` with it.
+
+        With `wait=False` it returns a future once it has copied the state. With `keep`, only so
+        many remain of the checkpoints that this run saved beside `folder` with `keep`.
+        """
+        return self._checkpoints.save(self._at_rest(), Path(folder), wait, extra, keep)
+
+    def load_checkpoint(self, folder: Place) -> Any:
+        """Returns the checkpoint's `extra`. One that is damaged or does not fit changes nothing."""
+        return self._checkpoints.load(self._before_loading(), Path(folder))
+
+    def save_model(self, file: Place) -> None:
+        """Writes the state dict in master precision: as safetensors if the name ends so."""
+        state.save_model(self.model, self._at_rest(), self._grid, Path(file))
+
+    def load_model(self, file: Place, strict: bool = True) -> Any:
+        """`load_state_dict` from a file of `save_model`, `torch.save` or safetensors."""
+        return state.load_model(self.model, self._before_loading(), self._grid, Path(file), strict)
+
+    def save_optimizer(self, file: Place) -> None:
+        """Writes the state dict that the optimizer would have in one plain process."""
+        state.save_optimizer(self._training(), self._at_rest().parameters, self._grid, Path(file))
+
+    def load_optimizer(self, file: Place) -> None:
+        """Loads a file of `save_optimizer`, or of a plain optimizer's state dict."""
+        state.load_optimizer(self._training(), self._at_rest().parameters, self._grid, Path(file))
+
+    def save_pretrained(self, folder: Place) -> None:
         """Writes a folder that plain transformers opens, in master precision."""
         parameters = self._at_rest().parameters
         state.save_pretrained(self.model, parameters, Path(folder), self._grid.world_host)
@@ -196,6 +241,11 @@ class Engine:
         parts = self._caught_up()
         if parts.cut is not None:
             buffers.copy_from_home_stages(self.model, parts.cut, self._grid.stages)
+        return parts
+
+    def _before_loading(self) -> Parts:
+        parts = self._at_rest()
+        parts.forward.before_update()
         return parts
 
     def _accumulate(self, batches: list[Batch], keep: bool, visible: bool) -> list[Any] | None:

@@ -4,7 +4,9 @@ The model's own `state_dict` and `load_state_dict` do the work, on full-precisio
 in for its parameters.
 """
 
-from collections.abc import Iterator, Mapping
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from meshwright import hf
+from meshwright.checkpoint import CheckpointError, optimizers, single_files
+from meshwright.checkpoint.models import describe_extra_state, with_extra_state
+from meshwright.checkpoint.optimizers import OptimizerState
+from meshwright.checkpoint.together import together
+from meshwright.checkpoint.values import decode
 from meshwright.comm import Transport, gather_json
+from meshwright.engine.assembly import Parts
 from meshwright.engine.stand_ins import standing_in
+from meshwright.engine.update import Update
 from meshwright.engine.values import first_ranks_values
 from meshwright.errors import CommunicationError, UnsupportedError
 from meshwright.mesh import Grid
@@ -27,20 +36,126 @@ def full_state_dict(model: nn.Module, values: Mapping[Tensor, Tensor]) -> dict[s
 
 
 def load_state_dict(
-    model: nn.Module, parameters: Parameters, grid: Grid, state: Mapping[str, Any], strict: bool
+    model: nn.Module, parts: Parts, grid: Grid, state: Mapping[str, Any], strict: bool
 ) -> Any:
-    """Changes nothing unless all of `state` fits."""
+    """Changes nothing unless all of `state` fits on every rank."""
+    parameters = parts.parameters
     # A safetensors file has only one of the names of a tied parameter.
     names = list(model.named_parameters(remove_duplicate=False))
     given = {parameter: state[name] for name, parameter in names if name in state}
     tied = {name: given[parameter] for name, parameter in names if parameter in given}
-    with _on_copies(model, parameters.gather()) as copies:
-        mismatches = model.load_state_dict({**tied, **state}, strict)
-    parameters.load(first_ranks_values(copies, grid))
+    # torch's own code is shown tensors without values, and is only asked whether the state fits.
+    streams = all(map(_loads_plainly, model.modules()))
+    values = _without_values(parameters) if streams else parameters.gather()
+    keepers = with_extra_state(model).values()
+    extra_state = {module: copy.deepcopy(module.get_extra_state()) for module in keepers}
+    outcome = []
+
+    def try_out() -> None:
+        with _on_copies(model, values) as copies, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*to a meta parameter")
+            outcome.extend([model.load_state_dict({**tied, **state}, strict), copies])
+        if streams and any(each.is_meta for each in given.values()):
+            raise ValueError("it has tensors on the meta device, which have no values")
+
+    try:
+        together(grid.world_host, "Could not load the state dict", try_out)
+    except Exception:
+        for module, before in extra_state.items():
+            module.set_extra_state(before)
+        raise
+    mismatches, copies = outcome
+    loaded = given if streams else {each: copies[each] for each in parameters.shares}
+    read, runs = first_ranks_values(loaded, grid), parameters.runs()
     with torch.no_grad():
+        for parameter in loaded:
+            pieces = (
+                list(parameters.pieces(parameter, runs[parameter])) if parameter in runs else []
+            )
+            boxes = read(parameter, [box for box, _ in pieces])
+            for (_, view), value in zip(pieces, boxes, strict=True):
+                view.copy_(value)
         for buffer in model.buffers():
             buffer.copy_(copies[buffer])
+    publish_loaded(parts)
     return mismatches
+
+
+def save_model(model: nn.Module, parts: Parts, grid: Grid, path: Path) -> None:
+    parameters, host = parts.parameters, grid.world_host
+    types = {each: parameters.precise_type(each) for each in parameters.shares}
+    values = parameters.join(parameters.runs(), types, keep=host.rank == 0)
+    failing = f"Could not save the model in {path}"
+
+    def from_later_stages() -> dict[str, Any]:
+        here = is_at_home(parts, grid)
+        return describe_extra_state(model, here) if grid.stages.rank else {}
+
+    def write() -> None:
+        if host.rank == 0:
+            state = full_state_dict(model, values)
+            for extra_state in reversed(later):
+                state.update(decode(extra_state))
+            single_files.write_file(path, state)
+
+    later = together(host, failing, from_later_stages)
+    together(host, failing, write)
+
+
+def load_model(model: nn.Module, parts: Parts, grid: Grid, path: Path, strict: bool) -> Any:
+    state: dict[str, Any] = {}
+
+    def read() -> None:
+        state.update(single_files.read_file(path))
+        names = [name for share in parts.parameters.shares.values() for name in share.names]
+        if names and state.keys().isdisjoint(names) and all(map(_loads_plainly, model.modules())):
+            raise CheckpointError(
+                f"{path} has none of the model's parameters, so nothing would be loaded. Its names "
+                f"begin with {list(state)[:3]}, and the model's with {names[:3]}."
+            )
+
+    together(grid.world_host, f"Could not load the model in {path}", read)
+    return load_state_dict(model, parts, grid, state, strict)
+
+
+def save_optimizer(update: Update, parameters: Parameters, grid: Grid, path: Path) -> None:
+    state = single_files.gather_optimizer(update.optimizer.optimizer, parameters, grid)
+
+    def write() -> None:
+        if grid.world.rank == 0:
+            single_files.write_file(path, state)
+
+    together(grid.world_host, f"Could not save the optimizer in {path}", write)
+
+
+def load_optimizer(update: Update, parameters: Parameters, grid: Grid, path: Path) -> None:
+    optimizer, is_split = update.optimizer.optimizer, grid.shards.size * grid.tensor.size > 1
+    failing, runs, saved = f"Could not load the optimizer in {path}", parameters.runs(), []
+
+    def read() -> None:
+        saved.append(single_files.read_optimizer(path, optimizer, parameters, is_split))
+
+    together(grid.world_host, failing, read)
+    together(grid.world_host, failing, lambda: restore_optimizer(update, parameters, runs, *saved))
+
+
+@torch.no_grad()
+def restore_optimizer(
+    update: Update, parameters: Parameters, runs: Mapping[Tensor, Tensor], saved: OptimizerState
+) -> None:
+    trainable = [segment.parameter for segment in update.gradients.segments]
+    optimizers.restore(update.optimizer, parameters, runs, trainable, saved)
+
+
+def publish_loaded(parts: Parts) -> None:
+    """Follows writing to the runs. Backward through an earlier graph then raises, as in torch."""
+    parts.parameters.publish()
+    torch.autograd.graph.increment_version(list(parts.parameters.shares))
+
+
+def is_at_home(parts: Parts, grid: Grid) -> Callable[[str], bool]:
+    """Tells whether this rank's stage runs the module that has the state of some name."""
+    return lambda name: parts.cut is None or parts.cut.home_of(name) == grid.stages.rank
 
 
 def save_pretrained(
@@ -74,6 +189,20 @@ def save_pretrained(
         failure = error
     if message := gather_json(host, failure and f"{type(failure).__name__}: {failure}")[0]:
         raise OSError(f"Could not save the model in {folder}: {message}") from failure
+
+
+def _loads_plainly(module: nn.Module) -> bool:
+    """Whether loading only copies each parameter from the entry of its name."""
+    hooks = module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks
+    methods = module.load_state_dict, module._load_from_state_dict
+    return not hooks and all(each.__module__.startswith("torch.nn.modules.") for each in methods)
+
+
+def _without_values(parameters: Parameters) -> dict[Tensor, Tensor]:
+    return {
+        each: torch.empty(share.shape, dtype=parameters.precise_type(each), device="meta")
+        for each, share in parameters.shares.items()
+    }
 
 
 @contextmanager

@@ -1,0 +1,118 @@
+"""Writes one rank's pieces of tensors, as the safetensors files of torch.distributed.checkpoint.
+
+Such a file has at most one piece of a tensor, so a rank's n-th file takes the n-th piece of each.
+"""
+
+import json
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from meshwright.checkpoint.values import name_of_dtype
+from meshwright.comm.transport import as_bytes
+from meshwright.mesh import Box
+
+BLOCK = 2**20  # bytes under one checksum
+_FLUSH = 2**24  # bytes that are handed to the disk, or taken from a GPU, at a time
+CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+
+Pieces = Iterable[tuple[Box, Tensor]]
+
+
+def in_one_piece(whole: Tensor) -> Pieces:
+    return [(tuple(slice(0, size) for size in whole.shape), whole)]
+
+
+@dataclass(frozen=True)
+class Part:
+    """What this rank saves of a tensor of `shape`. `cut` gives views of `values`, with boxes."""
+
+    shape: torch.Size
+    values: Tensor
+    cut: Callable[[Tensor], Pieces] = in_one_piece
+
+
+def write_shards(folder: Path, rank: int, parts: Mapping[str, Part]) -> dict[str, Any]:
+    """Returns, once they are on disk, what the index says of these files and tensors."""
+    layers: defaultdict[int, dict[str, tuple[Box, Tensor]]] = defaultdict(dict)
+    tensors: dict[str, Any] = {}
+    # The widest types come first, so that every piece is aligned.
+    for name, part in sorted(parts.items(), key=lambda pair: -pair[1].values.itemsize):
+        dtype = name_of_dtype(part.values.dtype)
+        tensors[name] = {"shape": list(part.shape), "dtype": dtype, "pieces": []}
+        for number, piece in enumerate(part.cut(part.values)):
+            layers[number][name] = piece
+    files = {}
+    for number, layer in layers.items():
+        file_name = f"rank-{rank:05d}-{number}.safetensors"
+        with (folder / file_name).open("xb") as file:
+            writer = _Writer(file)
+            writer.write(memoryview(_header(layer)))
+            for name, (box, piece) in layer.items():
+                starts = [each.start for each in box]
+                tensors[name]["pieces"].append([file_name, writer.size, starts, list(piece.shape)])
+                for data in _bytes_of(piece):
+                    writer.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        files[file_name] = {"size": writer.size, "crc32": writer.checksums}
+    return {"files": files, "tensors": tensors}
+
+
+def _header(layer: Mapping[str, tuple[Box, Tensor]]) -> bytes:
+    header: dict[str, Any] = {}
+    places, end = {}, 0
+    for name, (box, piece) in layer.items():
+        start, end = end, end + piece.nbytes
+        facts = {"dtype": CODES[piece.dtype], "shape": list(piece.shape)}
+        header[name] = facts | {"data_offsets": [start, end]}
+        places[name] = {"saved_offsets": [each.start for each in box]}
+    notes = {"format": "pt", "DCP_VERSION": "1.0", "DCP_SHARDING_INFO": json.dumps(places)}
+    text = json.dumps({"__metadata__": notes, **header}, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _bytes_of(piece: Tensor) -> Iterator[memoryview]:
+    for stretch in as_bytes(piece.contiguous()).split(_FLUSH):
+        yield stretch.cpu().numpy().data
+
+
+class _Writer:
+    """Takes each block's checksum while it is in the cache, and keeps the disk busy meanwhile."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = 0
+        self.checksums: list[int] = []
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            if self.size % BLOCK == 0:
+                self.checksums.append(0)
+            room = BLOCK - self.size % BLOCK
+            head, data = data[:room], data[room:]
+            self.checksums[-1] = zlib.crc32(head, self.checksums[-1])
+            self.size += self._file.write(head)
+            if self.size % _FLUSH == 0:
+                # Linux starts to write these pages out, and does not wait for them.
+                start = self.size - _FLUSH
+                os.posix_fadvise(self._file.fileno(), start, _FLUSH, os.POSIX_FADV_DONTNEED)

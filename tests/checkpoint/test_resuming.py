@@ -1,0 +1,194 @@
+"""A run goes on from a checkpoint: bit for bit on the same layout, within rounding on any other."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
+from torch import nn
+
+import meshwright as mw
+from meshwright.mesh import current_world
+from meshwright.testing import spawn
+from tests.checkpoint.runs import (
+    DROPOUT,
+    GPT2,
+    Counting,
+    adam,
+    assert_equal,
+    begin,
+    everything,
+    on_first_rank,
+    train,
+)
+from tests.models import CLASSIFIER, classifier_batch
+from tests.parity import EXACT, Case, assert_same
+
+
+def layered(middle):
+    def batch(generator):
+        drawn = classifier_batch(generator)
+        return {"input": drawn["x"], "labels": drawn["labels"]}
+
+    def model():
+        return nn.Sequential(nn.Linear(7, 7), middle(), nn.Dropout(0.2), nn.Linear(7, 5))
+
+    return Case(model, batch, criterion=lambda out, batch: F.cross_entropy(out, batch["labels"]))
+
+
+HALF = {"precision": "bf16", "master_weights": False}
+SAME_LAYOUT = {
+    "fp32": (DROPOUT, adam, {}),
+    "ddp": (DROPOUT, torch.optim.AdamW, {"zero": 0}),
+    "bf16": (DROPOUT, adam, {"precision": "bf16", "zero": 2}),
+    "fp16": (DROPOUT, adam, {"precision": "fp16", "initial_scale": 2.0**19}),
+    "no masters": (DROPOUT, adam, HALF),
+    "tp": (DROPOUT, adam, {"tp": 2}),
+    "pp": (DROPOUT, adam, {"pp": 2}),
+    "batch norm": (layered(partial(nn.BatchNorm1d, 7)), adam, {"precision": "bf16"}),
+    "extra state": (layered(Counting), adam, {}),
+    "unused and frozen": (CLASSIFIER, adam, {"zero": 2}),
+    "sgd": (CLASSIFIER, partial(mw.HybridSGD, lr=0.1, momentum=0.9), {}),
+    "lamb": (CLASSIFIER, mw.HybridLamb, {}),
+    "nadam without masters": (CLASSIFIER, torch.optim.NAdam, HALF),
+    "adagrad": (CLASSIFIER, torch.optim.Adagrad, {}),
+    "adafactor": (CLASSIFIER, torch.optim.Adafactor, {"zero": 0}),
+}
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("name", SAME_LAYOUT)
+def test_a_resumed_run_is_bit_identical(name, tmp_path):
+    case, optimizer, settings = SAME_LAYOUT[name]
+    if current_world().size == 1 and name in ("tp", "pp"):
+        settings = {"recompute": True}
+    engine = begin(case, optimizer, **settings)
+    train(engine, case, range(2))
+    saving = engine.save_checkpoint(tmp_path, wait=False, extra={"step": 2})
+    expected = (
+        train(engine, case, range(2, 5)),
+        engine.loss_scale,
+        random.random(),
+        np.random.rand(),
+    )
+    final = engine.full_state_dict()
+    saving.result()
+
+    for resumed in (begin(case, optimizer, seed=1, **settings), engine):
+        assert resumed.load_checkpoint(tmp_path) == {"step": 2}
+        losses = train(resumed, case, range(2, 5))
+        assert (losses, resumed.loss_scale, random.random(), np.random.rand()) == expected
+        assert_equal(resumed.full_state_dict(), final)
+    assert name != "fp16" or engine.loss_scale < 2.0**19, "the case should make the scale move"
+
+
+LAYOUTS = {
+    2: [{"zero": 0}, {"zero": 1}, {"zero": 2}, {"tp": 2}, {"pp": 2}],
+    4: [
+        {"zero": 2},
+        {"zero": 1, "zero_group_size": 2},
+        {"tp": 2, "zero": 2},
+        {"pp": 2, "zero": 0},
+        {"tp": 2, "pp": 2},
+    ],
+}
+
+
+def hand_over(layouts, folder, source=None):
+    """Each layout resumes from the one before it, and must go on as that one did."""
+    for number, layout in enumerate(layouts):
+        engine = begin(GPT2, seed=number, **layout)
+        step = 0
+        if source is not None:
+            extra = engine.load_checkpoint(source)
+            step, expected = extra["step"], torch.load(source.with_suffix(".pt"))
+            assert_equal(everything(engine), expected["saved"])
+            assert engine.model.lm_head.weight is engine.model.transformer.wte.weight
+        train(engine, GPT2, [step])
+        if source is not None:
+            assert_same(engine.full_state_dict(), expected["next"], EXACT)
+        source = folder / f"step-{step + 1}"
+        engine.save_checkpoint(source, extra={"step": step + 1})
+        record = {"saved": everything(engine)}
+        train(engine, GPT2, [step + 1])
+        record["next"] = engine.full_state_dict()
+        on_first_rank(partial(torch.save, record, source.with_suffix(".pt")))
+    return source
+
+
+@pytest.mark.ranks(2, 4)
+def test_each_layout_resumes_from_another(tmp_path):
+    layouts = LAYOUTS[current_world().size]
+    hand_over([*layouts, layouts[0]], tmp_path)
+
+
+def _in_a_job(rank, world_size, port, **arguments):
+    mw.launch(rank=rank, world_size=world_size, host="localhost", port=port)
+    return hand_over(**arguments)
+
+
+@pytest.mark.dist_4gpu
+def test_other_numbers_of_ranks_resume(tmp_path):
+    source = None
+    for ranks, layout in [(3, {"zero": 2}), (2, {"tp": 2}), (1, {}), (3, {"zero": 1})]:
+        source, *_ = spawn(_in_a_job, ranks, layouts=[layout], folder=tmp_path, source=source)
+
+
+@pytest.mark.ranks(2)
+def test_other_precisions_and_frozen_engines_take_the_masters(tmp_path):
+    engine = begin(GPT2, precision="bf16")
+    train(engine, GPT2, range(2))
+    engine.save_checkpoint(tmp_path)
+    saved = everything(engine)
+    for settings in ({"tp": 2}, {"precision": "fp16"}):
+        other = begin(GPT2, partial(torch.optim.AdamW, lr=1.0), seed=1, **settings)
+        other.load_checkpoint(tmp_path)
+        assert_equal(everything(other), saved)
+
+    frozen = begin(GPT2, None, seed=1, pp=2)
+    frozen.load_checkpoint(tmp_path)
+    assert_equal(frozen.full_state_dict(), engine.full_state_dict())
+
+    rounded = begin(GPT2, seed=1, **HALF)
+    rounded.load_checkpoint(tmp_path)
+    tensors = {name: each for name, each in saved.items() if isinstance(each, torch.Tensor)}
+    found = everything(rounded)
+    assert all(torch.equal(found[name].bfloat16(), tensors[name].bfloat16()) for name in tensors)
+
+
+@pytest.mark.ranks(2)
+def test_loading_drops_gradients_and_state_that_came_later(tmp_path):
+    engine = begin()
+    engine.save_checkpoint(tmp_path)
+    expected = train(engine, CLASSIFIER, range(2))
+    engine.forward_backward(CLASSIFIER.microbatches(0, 0))
+    engine.load_checkpoint(tmp_path)
+    assert not engine.optimizer.state
+    assert train(engine, CLASSIFIER, range(2)) == expected
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_were_seeded_apart_stay_so(tmp_path):
+    engine = begin()
+    torch.manual_seed(engine.dp_rank)
+    engine.save_checkpoint(tmp_path)
+    expected = torch.rand(3)
+    engine.load_checkpoint(tmp_path)
+    assert torch.equal(torch.rand(3), expected)
+
+
+@pytest.mark.ranks(4)
+def test_torchs_own_reader_opens_the_shards(tmp_path):
+    engine = begin(GPT2, tp=2, zero=2)
+    train(engine, GPT2, range(1))
+    engine.save_checkpoint(tmp_path)
+    saved = everything(engine)
+    wanted = {share.name: saved[share.name] for share in engine.shares.values()}
+    wanted |= {f"optimizer/{name}/exp_avg": saved[f"exp_avg of {name}"] for name in wanted}
+    found = {name: torch.zeros_like(each) for name, each in wanted.items()}
+    reader = dcp.HuggingFaceStorageReader(str(next(tmp_path.glob("shards-*"))))
+    dcp.load(found, storage_reader=reader, no_dist=True)
+    assert_equal(found, wanted)
