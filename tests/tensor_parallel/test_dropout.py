@@ -9,7 +9,12 @@ import meshwright as mw
 from meshwright.comm import gather_json
 from meshwright.mesh import current_world
 from tests.models import stock_model, text_batch
-from tests.parity import assert_replicas_identical, assert_same, start
+from tests.parity import (
+    assert_identical_on_all_ranks,
+    assert_replicas_identical,
+    assert_same,
+    start,
+)
 from tests.tensor_parallel.cases import Decoder
 
 BATCH = text_batch(torch.Generator().manual_seed(1))
@@ -40,6 +45,20 @@ def test_which_masks_agree(fused):
 
 
 @pytest.mark.ranks(2)
+def test_the_common_stream_returns_after_an_error():
+    model = Decoder(dropout=0.5)
+    engine = start(model, tp=2)
+    inputs = {name: each.to(engine.device) for name, each in BATCH.items()}
+    fault = model.blocks[0].mlp[1].register_forward_hook(lambda *_: 1 / 0)
+    with fault, pytest.raises(ZeroDivisionError):
+        model(**inputs)
+    draws = []
+    model.tokens.register_forward_hook(lambda *_: draws.append(torch.rand(4)))
+    model(**inputs)
+    assert_identical_on_all_ranks(draws)
+
+
+@pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("family", ["gpt2", "t5", "llama"])
 def test_recomputation_changes_nothing(family):
     """In Llama, recomputation stops before the last row has left its region."""
@@ -49,9 +68,9 @@ def test_recomputation_changes_nothing(family):
         "llama": {"attention_dropout": 0.3},
     }
     model = stock_model(family, **rates[family])
-    results = []
+    results, stages = [], current_world().size // 2
     for recompute in (False, True):
-        engine = start(copy.deepcopy(model), tp=2, recompute=recompute)
+        engine = start(copy.deepcopy(model), tp=2, pp=stages, recompute=recompute)
         torch.manual_seed(5)
         engine.forward_backward([BATCH, BATCH])
         results.append(engine.full_gradients() | {"the next draw": torch.rand(4)})

@@ -57,6 +57,7 @@ VARIANTS = {
         "query_key",
         "dense_4h",
     ),
+    "gpt2_choices": ("GPT2DoubleHeadsModel", {}, "c_attn", "lm_head"),
     "gpt2_tokens": ("GPT2ForTokenClassification", {}, "c_attn", "wte"),
     "llama_classes": ("LlamaForSequenceClassification", {"pad_token_id": 0}, "k_proj", "embed"),
     "t5_gated": ("T5EncoderModel", {"feed_forward_proj": "gated-gelu"}, "relative_att", "wi_1"),

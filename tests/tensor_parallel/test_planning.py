@@ -76,26 +76,24 @@ def test_a_model_without_a_policy_is_refused():
             start(model, tp=2)
 
 
+def heads_on_the_first_rank_only(module):
+    return 2 // (1 - current_world().rank)
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
-    ("guess", "reason"),
+    ("layout", "heads", "reason"),
     [
-        ({"columns": {"gate_up_proj": QUERIES}}, "down_proj is off by"),
-        ({"columns": {"gate_up_proj": GATE_AND_UP}, "when": "one rank"}, "ZeroDivisionError"),
+        (QUERIES, None, "down_proj is off by"),
+        (GATE_AND_UP, heads_on_the_first_rank_only, "ZeroDivisionError"),
     ],
+    ids=["wrong values", "an error on one rank"],
 )
-def test_a_wrong_guess_is_refused_on_all_ranks(guess, reason):
-    def fail_on_one_rank(*args):
-        return 1 / current_world().rank and original(*args)
-
-    original = confirmation.divide
-    region = Region(at="*.mlp", columns=guess["columns"], rows=("down_proj",))
+def test_a_wrong_guess_is_refused_on_all_ranks(layout, heads, reason):
+    region = Region(at="*.mlp", heads=heads, columns={"gate_up_proj": layout}, rows=("down_proj",))
     with (
         mock.patch.dict(confirmation._verdicts, clear=True),
         mock.patch.object(policies, "guess_policies", return_value=[Policy(regions=(region,))]),
-        mock.patch.object(
-            confirmation, "divide", fail_on_one_rank if "when" in guess else original
-        ),
         pytest.raises(mw.UnsupportedError, match=reason),
     ):
         start(small_model("Phi3ForCausalLM"), tp=2)

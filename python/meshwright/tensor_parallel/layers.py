@@ -5,8 +5,8 @@ A plain column layer needs none: it computes its features from its slice of the 
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from types import MethodType
+from functools import cache
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
@@ -41,8 +41,11 @@ def is_linear(module: object) -> bool:
 
 def is_unaltered(module: nn.Module) -> bool:
     """Not so if someone has wrapped its forward, or computes its weight from other parameters."""
-    is_method = getattr(module.forward, "__self__", None) is module
-    return is_method and module._parameters.get("weight") is not None
+    return runs_its_own_forward(module) and module._parameters.get("weight") is not None
+
+
+def runs_its_own_forward(module: nn.Module) -> bool:
+    return getattr(module.forward, "__self__", None) is module
 
 
 def output_dim(layer: nn.Module) -> int:
@@ -53,12 +56,19 @@ def output_dim(layer: nn.Module) -> int:
 def wrap(module: nn.Module, wrapper: Method, *settings: object) -> None:
     """Makes `module` run `wrapper(*settings, its forward until now, module, *its arguments)`."""
     inner = module.forward.__func__  # type: ignore[attr-defined]
-    outer = partial(wrapper, *settings, inner)
 
     def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return outer(module, *args, **kwargs)
+        return wrapper(*settings, inner, module, *args, **kwargs)
 
+    # Blocks share their compiled graphs only if `forward` is a plain method. torch.compile keeps a
+    # few graphs for each code object, which all kinds of wrapper together would use up.
+    forward.__code__ = _renamed(forward.__code__, wrapper.__name__)
     module.forward = MethodType(forward, module)
+
+
+@cache
+def _renamed(code: CodeType, name: str) -> CodeType:
+    return code.replace(co_name=name)
 
 
 def expect_shape(layer: nn.Module, shape: torch.Size) -> None:
@@ -151,8 +161,8 @@ def narrow_inputs(module: nn.Module, dims: Mapping[str, int], own: range, heads:
         by_row = value.unflatten(dim, (-1, heads))  # the batch may be folded into this dim
         return by_row.narrow(dim + 1, own.start, len(own)).flatten(dim, dim + 1)
 
-    def forward(inner: Method, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def narrowed(inner: Method, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         positional = (*map(narrow, names, args), *args[len(names) :])
         return inner(module, *positional, **{name: narrow(name, kwargs[name]) for name in kwargs})
 
-    wrap(module, forward)
+    wrap(module, narrowed)

@@ -26,7 +26,7 @@ class Plan:
     splits: dict[Tensor, Split] = field(default_factory=dict)  # the other parameters stay whole
     regions: list[Region] = field(default_factory=list)  # those that it divides, spelled out
     obstacles: list[str] = field(default_factory=list)  # why others stay whole
-    changes: list[Callable[[], None]] = field(default_factory=list)
+    changes: list[Callable[[], object]] = field(default_factory=list)
 
     def apply(self) -> None:
         """Makes the layers expect their slices, which the caller then puts in the parameters."""
@@ -66,6 +66,7 @@ class _Planner:
     def __init__(self, model: nn.Module, group: Group) -> None:
         self.plan = Plan()
         self._model, self._group, self._streams = model, group, Streams(group)
+        self._change(model.register_forward_pre_hook, self._streams.recover)
         self._paths = {module: path for path, module in model.named_modules()}
         self._taken: set[tuple[nn.Module, str]] = set()  # parameters, by holder and name
         self._split_for: set[tuple[nn.Module, str]] = set()  # those that expect only a slice
@@ -142,9 +143,7 @@ class _Planner:
             self._change(layers.narrow_inputs, module, region.inputs, own, division.heads)
         switch = self._streams, shows_dropout(module)
         for layer in [member(module, name) for name in region.columns] or [module]:
-            # An adapter's dropout acts on the replicated input, so it comes before the switch.
-            last = _products(layer, "lora_B")[-1] if rows else layer
-            self._change(layers.wrap, last, layers.entering, *switch)
+            self._change(layers.wrap, layer, layers.entering, *switch)
         for layer in rows or [module]:
             self._change(layers.wrap, layer, layers.leaving, self._streams)
         return True
@@ -201,7 +200,7 @@ class _Planner:
         for holder, needs in overlapping.items():
             self._change(layers.wrap, holder, layers.sliced, needs, self._group.rank)
 
-    def _change(self, change: Callable[..., None], *arguments: object) -> None:
+    def _change(self, change: Callable[..., object], *arguments: object) -> None:
         self.plan.changes.append(partial(change, *arguments))
 
     def _name(self, holder: nn.Module, name: str) -> str:
@@ -231,6 +230,10 @@ def _count(count: Count, module: nn.Module) -> int:
 
 
 def _obstacle(region: Region, module: nn.Module) -> str | None:
+    holders = [member(module, name.rpartition(".")[0]) for name in region.parameters]
+    wrapped = [*holders, module] if region.inputs else holders
+    if not all(map(layers.runs_its_own_forward, wrapped)):
+        return f"something has wrapped a forward in {region.at}"
     for name in (*region.columns, *region.rows, *region.gathered):
         layer = member(module, name)
         if not all(map(layers.is_linear, _products(layer, "lora_A") + _products(layer, "lora_B"))):

@@ -35,6 +35,10 @@ class Streams:
             for generator, state in zip(self._generators(), self._common_states, strict=True):
                 generator.set_state(state)
 
+    def recover(self, *_: object) -> None:
+        """A hook before the model's forward, whose last call may have raised within a region."""
+        self.leave()
+
     def _inside(self) -> bool:
         """Asks the generator: recomputation may stop within a region, and then puts it back."""
         return torch.default_generator.initial_seed() == self._own_seed
