@@ -4,12 +4,14 @@ This module imports no torch, so that the command line can check flags before an
 """
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from meshwright.errors import UnsupportedError
 
-ZeroStage = Literal[0, 1, 2]
+ZeroStage = Literal[0, 1, 2, 3]
+Placement = Literal["device", "cpu", "auto"]
 Schedule = Literal["1f1b", "interleaved", "zero-bubble"]
 Precision = Literal["auto", "fp32", "bf16", "fp16", "fp8"]
 
@@ -19,10 +21,20 @@ class Strategy:
     """The layout and the arithmetic of a run. The layout changes only speed and memory."""
 
     zero: ZeroStage = 1
-    """What is sharded over ranks: 0 nothing, 1 optimizer state, 2 gradients too."""
+    """What is sharded over ranks: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too."""
 
     zero_group_size: int | None = None
     """Shard within groups of this many ranks and replicate between groups. Default: all ranks."""
+
+    placement: Placement = "device"
+    """Where a rank's shards rest under zero=3. With cpu they are updated on the host. auto
+    measures a step, and then keeps as much on the device as fits."""
+
+    device_memory: float | None = None
+    """The GiB of its device that a rank may fill under placement auto. Default: 90% of it."""
+
+    offload_dir: str | None = None
+    """Under zero=3, a folder on a fast local disk for optimizer state that is off the device."""
 
     tp: int = 1
     """Ranks that divide each layer's heads, width and vocabulary among them."""
@@ -64,6 +76,10 @@ class Strategy:
 
     def __post_init__(self) -> None:
         _require_choice("zero", self.zero, get_args(ZeroStage))
+        _require_choice("placement", self.placement, get_args(Placement))
+        _require_positive("device_memory", self.device_memory, (int, float))
+        if self.offload_dir is not None:
+            object.__setattr__(self, "offload_dir", os.path.expanduser(self.offload_dir))
         _require_choice("schedule", self.schedule, get_args(Schedule))
         _require_choice("precision", self.precision, get_args(Precision))
         for name in ("autocast", "master_weights", "recompute", "compile", "fused"):
@@ -76,6 +92,10 @@ class Strategy:
         _require_positive("initial_scale", self.initial_scale, (int, float))
         _require_positive("clip_grad_norm", self.clip_grad_norm, (int, float))
         self._refuse_conflicts()
+
+    @property
+    def offloads(self) -> bool:
+        return self.placement != "device" or self.offload_dir is not None
 
     @property
     def chunks_per_stage(self) -> int:
@@ -107,7 +127,18 @@ class Strategy:
         if self.zero == 0 and self.zero_group_size not in (None, 1):
             raise UnsupportedError(
                 f"zero_group_size={self.zero_group_size} asks for sharding, but zero=0 shards "
-                "nothing. Use zero=1 or 2, or leave zero_group_size out."
+                "nothing. Use zero=1, 2 or 3, or leave zero_group_size out."
+            )
+        if self.offloads and self.zero != 3:
+            setting = "offload_dir" if self.offload_dir else f"placement={self.placement!r}"
+            raise UnsupportedError(
+                f"{setting} moves the shards of zero=3, but zero is {self.zero}. Use zero=3, which "
+                "works on one rank too."
+            )
+        if self.device_memory is not None and self.placement != "auto":
+            raise UnsupportedError(
+                f"device_memory is the budget of placement='auto', not of {self.placement!r}. "
+                "Use 'auto', or leave it out."
             )
         if self.pp == 1 and self.schedule != "1f1b":
             raise UnsupportedError(

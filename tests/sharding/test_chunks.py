@@ -17,7 +17,7 @@ def test_layout_keeps_order_and_kinds_apart_and_gives_a_large_tensor_its_own_chu
     sizes = {"a": 5, "b": 70, "c": 1, "large": 3 * CAPACITY_BOUNDS[0], "d": 9}
     kinds = dict.fromkeys(sizes, half) | {"b": frozen}
     shares = [Share((name,), 0, torch.Size([size]), None, (0,)) for name, size in sizes.items()]
-    layouts = lay_out([(None, each, kinds[each.name]) for each in shares], 0, sum(sizes.values()))
+    layouts = lay_out([(None, each, kinds[each.name]) for each in shares], 0, CAPACITY_BOUNDS[0])
     assert [[slot.share.name for slot in each.slots] for each in layouts] == [
         ["a", "c"],
         ["b"],

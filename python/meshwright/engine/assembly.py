@@ -71,7 +71,8 @@ def assemble(blueprint: Blueprint, cut: Cut | None) -> Parts:
             recompute(block)
 
     masters = strategy.master_weights and blueprint.optimizer is not None
-    parameters = Parameters(model, shares, precision.parameter_types(model), masters, grid, read)
+    dtypes = precision.parameter_types(model)
+    parameters = Parameters(model, shares, dtypes, masters, grid, strategy, blocks, read)
     loading.release(model)
     buffers.copy_from_first_rank(model, grid.world)
     if isinstance(blueprint.criterion, nn.Module):
@@ -79,12 +80,14 @@ def assemble(blueprint: Blueprint, cut: Cut | None) -> Parts:
     if grid.device.type == "cpu":
         keep_freed_memory()
 
-    agenda = Agenda(grid.data_host)
-    forward = Forward(model, blueprint.criterion, precision, grid.tensor)
+    agenda = Agenda.of(grid.data_host)
+    forward = Forward(model, blueprint.criterion, precision, grid.tensor, parameters.running)
     update = _prepare_update(blueprint, parameters, agenda)
     pipeline = None
     if cut is not None:
         pipeline = Pipeline(model, blocks, cut, blueprint.stages, forward, agenda.join)
+    if parameters.gatherer is not None:
+        parameters.gatherer.start()
     return Parts(
         agenda, parameters, buffers.BufferSync(model, grid), forward, update, cut, pipeline
     )
@@ -111,11 +114,19 @@ def _prepare_update(blueprint: Blueprint, parameters: Parameters, agenda: Agenda
     strategy, grid = blueprint.strategy, blueprint.grid
     if blueprint.optimizer is None:
         return None
-    gradients = Gradients(parameters, grid, agenda, sharded=strategy.zero >= 2)
-    optimizer = ShardedOptimizer(blueprint.optimizer, gradients.segments, parameters.shares, grid)
+    gradients = Gradients(parameters, grid, agenda, strategy)
+    optimizer = ShardedOptimizer(
+        blueprint.optimizer, gradients.segments, parameters.shares, grid, strategy.offloads
+    )
     scale = None
     if blueprint.precision.name == "fp16":
         scale = LossScale(strategy.initial_scale or LossScale.value)
     return Update(
-        gradients, optimizer, blueprint.lr_scheduler, scale, strategy.clip_grad_norm, grid
+        parameters,
+        gradients,
+        optimizer,
+        blueprint.lr_scheduler,
+        scale,
+        strategy.clip_grad_norm,
+        grid,
     )

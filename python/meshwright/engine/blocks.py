@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshwright import hf
 from meshwright.engine.stand_ins import standing_in
+from meshwright.sharding import as_plain
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -28,20 +29,21 @@ def _listed_blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def compile_block(block: nn.Module) -> None:
-    block.forward = _Compiled(block.forward)
+    block.forward = _Compiled(block, block.forward)
 
 
 class _Compiled:
     """Unlike a compiled function, this follows its block into a deep copy or a pickle."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        self._forward, self._compiled = forward, torch.compile(forward)
+    def __init__(self, block: nn.Module, forward: Callable[..., Any]) -> None:
+        self._block, self._forward, self._compiled = block, forward, torch.compile(forward)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._compiled(*args, **kwargs)
+        with as_plain(self._block.parameters()):
+            return self._compiled(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Compiled, (self._forward,)
+        return _Compiled, (self._block, self._forward)
 
 
 def recompute(block: nn.Module) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from itertools import zip_longest
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from torch import nn
@@ -84,6 +86,8 @@ def _check(
             raise TypeError(f"{name} must be a {kind.__name__}, not a {type(value).__name__}.")
     shards = strategy.shard_count(strategy.dp_size(ranks))
     check_parameters(model)
+    if strategy.offload_dir is not None:
+        _check_folder(Path(strategy.offload_dir))
     if ranks > 1 and any(
         getattr(module, "max_norm", None)
         for module in model.modules()
@@ -94,7 +98,7 @@ def _check(
             "would drift apart. Leave max_norm out, or train on one rank."
         )
     if optimizer is not None:
-        check_optimizer(optimizer, model.parameters(), shards, strategy.tp, strategy.pp)
+        check_optimizer(optimizer, model.parameters(), shards, strategy)
     if strategy.pp > 1:
         pipeline.check_model(model)
     if isinstance(scheduler, ReduceLROnPlateau):
@@ -104,3 +108,14 @@ def _check(
         )
     if scheduler is not None and getattr(scheduler, "optimizer", optimizer) is not optimizer:
         raise UnsupportedError("lr_scheduler belongs to another optimizer than the one given.")
+
+
+def _check_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UnsupportedError(
+            f"offload_dir '{folder}' cannot be written: {error.strerror}. Give a folder on a "
+            "local disk."
+        ) from error

@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -23,11 +23,16 @@ Criterion = Callable[..., Any]
 
 class Forward:
     def __init__(
-        self, model: nn.Module, criterion: Criterion | None, precision: Precision, tensor: Transport
+        self,
+        model: nn.Module,
+        criterion: Criterion | None,
+        precision: Precision,
+        tensor: Transport,
+        running: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`tensor` has the tensor-parallel ranks."""
+        """`tensor` has the tensor-parallel ranks, and `running` gives what the model runs in."""
         self._model, self._criterion, self._precision = model, criterion, precision
-        self._tensor = tensor
+        self._tensor, self._running = tensor, running
         self._before_loss = hf.last_before_loss(model)
         self._head_calls: weakref.WeakSet[lazy_logits.HeadCall] = weakref.WeakSet()
         self._kept: list[Any] | None = None
@@ -39,6 +44,7 @@ class Forward:
         labels = kwargs.get("labels")
         args, kwargs = self._precision.cast((args, kwargs))
         with (
+            self._running(),
             self._precision.context(),
             lazy_logits.deferring(self._head_calls),
             ExitStack() as more,

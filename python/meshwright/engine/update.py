@@ -9,7 +9,8 @@ large. Each also counts the loss's weight, and so the mean is right.
 """
 
 import math
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
 
 import torch
@@ -21,7 +22,7 @@ from meshwright.errors import UnsupportedError
 from meshwright.mesh import Grid
 from meshwright.ops.gradients import has_hooks
 from meshwright.optim import LossScale, ShardedOptimizer
-from meshwright.sharding import Gradients
+from meshwright.sharding import Gradients, Parameters
 
 # Micro-batches weigh as much as their targets. In a loop of the user's own, each rank weighs 1.
 Weighting = Literal["targets", "ranks"]
@@ -41,6 +42,7 @@ class WeightedLoss:
 class Update:
     def __init__(
         self,
+        parameters: Parameters,
         gradients: Gradients,
         optimizer: ShardedOptimizer,
         scheduler: LRScheduler | None,
@@ -50,6 +52,7 @@ class Update:
     ) -> None:
         self.gradients, self.optimizer, self._scheduler = gradients, optimizer, scheduler
         self.loss_scale, self._clip, self._grid = loss_scale, clip_grad_norm, grid
+        self._parameters = parameters
         self._one = torch.ones((), dtype=torch.float32, device=grid.device)
         self._loss, self._clears = WeightedLoss(self._one.device), gradients.clears
         self._weighting: Weighting | None = None
@@ -112,20 +115,34 @@ class Update:
         skipped = ~norm.isfinite()
         if self._clip is not None:
             to_mean = to_mean * (self._clip / (norm + 1e-6)).clamp(max=1)  # as clip_grad_norm_ does
-        segments, chunks = self.gradients.used_segments(), self.gradients.changed_chunks()
         self.gradients.hide()
-        self.optimizer.step(segments, to_mean.float().masked_fill(skipped, math.nan))
-        for chunk in chunks:
-            chunk.share_update()
-        # So that backward through a graph from before this step raises, as in torch.
-        torch.autograd.graph.increment_version([segment.parameter for segment in segments])
+        scale = to_mean.float().masked_fill(skipped, math.nan)
+        self.optimizer.step(self.gradients.portions(), scale, self._changing_weights)
+        self._parameters.note_change([each.parameter for each in self.gradients.used_segments()])
         self.gradients.clear()
+        self._move_chunks()
 
         if self._scheduler is not None and not skipped:
             self._scheduler.step()
         if self.loss_scale is not None:
             self.loss_scale.update(overflowed=not squares.isfinite())
         return StepResult(loss / weight, norm, skipped)
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
+        self._parameters.put_away()
+        yield
+        for chunk in self.gradients.changed_chunks():
+            chunk.share_update()
+
+    def _move_chunks(self) -> None:
+        moves = self._parameters.placer.moves() if self._parameters.placer else {}
+        if moves:
+            self._parameters.put_away()
+        # Those that leave the device make room for those that come.
+        for chunk, home in sorted(moves.items(), key=lambda move: move[1].weights_on_device):
+            chunk.move(home)
+            self.optimizer.follow(self.gradients.follow(chunk))
 
     def _notice_clearing(self) -> None:
         """The sums here go with the gradients, whoever has dropped those."""

@@ -2,7 +2,8 @@
 
 from itertools import product
 
-from meshwright.comm import Transport
+from meshwright.comm import Lane, Transport
+from meshwright.comm.lane import StreamLane
 from meshwright.mesh.process_group_mesh import ProcessGroupMesh
 
 # Ranks that talk most are nearest to each other, and so likeliest to share a host.
@@ -23,6 +24,12 @@ class Grid:
         self.shards = mesh.transport(SHARD_AXIS)  # those that divide a chunk among them
         self.tensor = mesh.transport(TP_AXIS)
         self.stages = mesh.transport(PP_AXIS)
+
+    def data_lane(self, offloads: bool) -> Lane:
+        """For the data-parallel collectives. A GPU that is alone still has copies to overlap if it
+        `offloads`, and gets a new lane for each direction."""
+        alone = self.data.size == 1 and self.device.type == "cuda"
+        return StreamLane(self.device) if alone and offloads else self.data.lane()
 
     def replicas(self, stages: tuple[int, ...], split: bool) -> Transport:
         """The ranks that own the same shard as this one, of parameters that `stages` hold, and

@@ -60,6 +60,12 @@ class World:
         return f"World(rank={self.rank}, size={self.size}, {self.device}, {self.backend!r})"
 
     @property
+    def ranks_on_device(self) -> int:
+        """How many ranks, this one included, share its GPU or, on the CPU, its host."""
+        devices = self._gpus or self._hosts
+        return devices.count(devices[self.rank])
+
+    @property
     def torch_backend(self) -> str:
         """The back end of torch's own groups. NCCL refuses two ranks on one GPU."""
         return "cpu:gloo,cuda:nccl" if self._on_distinct_gpus(self._members.ranks) else "gloo"

@@ -118,7 +118,7 @@ def _whole(logits: Tensor, shard: ClassShard | None) -> Tensor:
 
 
 # What a tensor without storage can answer.
-_METADATA = frozenset(
+METADATA = frozenset(
     [
         "shape",
         "size",
@@ -161,7 +161,7 @@ class LazyLogits(Tensor):
         name = getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
         logits = args[0] if args and isinstance(args[0], LazyLogits) else None
-        if logits is not None and name in _METADATA and not logits.recipe.call.computed:
+        if logits is not None and name in METADATA and not logits.recipe.call.computed:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if logits is not None and logits.recipe.call.can_follow():

@@ -40,19 +40,19 @@ class _Linear(torch.autograd.Function):
     ) -> Tensor:
         matrix = weight.to(rows.dtype)
         # A frozen weight needs no input kept.
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, matrix)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
         ctx.weight, ctx.transposed = weight, transposed
         bias = None if bias is None else bias.to(rows.dtype)
         return multiply(rows, matrix if transposed else matrix.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        rows, matrix = ctx.saved_tensors
+        rows, weight = ctx.saved_tensors
         needs_rows, needs_weight, needs_bias, _ = ctx.needs_input_grad
         differentiable = torch.is_grad_enabled()
         rows_gradient = weight_gradient = None
         if needs_rows:
-            matrix = ctx.weight.to(gradient.dtype) if differentiable else matrix
+            matrix = weight.to(gradient.dtype)  # a cast that was kept would double the weights
             product = torch.mm if differentiable else multiply
             rows_gradient = product(gradient, matrix.t() if ctx.transposed else matrix)
         if needs_weight:

@@ -19,6 +19,10 @@ _PLAIN_CLASSES = (Tensor, torch.nn.Parameter)
 _dry: ContextVar[bool] = ContextVar("dry", default=False)
 
 
+class ParameterOnDemand(torch.nn.Parameter):
+    """Has its values whenever they are read, and so serves a kernel as a plain one does."""
+
+
 @cache
 def extension(device: torch.device | str) -> ModuleType:
     """The extension that serves `device`. The CUDA one is loaded only when a GPU asks for it."""
@@ -68,7 +72,7 @@ def accepts(*tensors: Tensor | None, cpu_only: bool = False) -> bool:
     return all(
         tensor is None
         or (
-            type(tensor) in _PLAIN_CLASSES
+            (type(tensor) in _PLAIN_CLASSES or isinstance(tensor, ParameterOnDemand))
             and tensor.dtype in FLOAT_TYPES
             and (tensor.is_cpu or (tensor.is_cuda and not cpu_only))
             and tensor.layout is torch.strided

@@ -3,13 +3,14 @@
 from meshwright.optim.fused import Segment
 from meshwright.optim.hybrid import HybridAdam, HybridLamb, HybridSGD
 from meshwright.optim.loss_scale import LossScale
-from meshwright.optim.sharded import ShardedOptimizer, check_optimizer, reconcile
+from meshwright.optim.sharded import Portion, ShardedOptimizer, check_optimizer, reconcile
 
 __all__ = [
     "HybridAdam",
     "HybridLamb",
     "HybridSGD",
     "LossScale",
+    "Portion",
     "Segment",
     "ShardedOptimizer",
     "check_optimizer",

@@ -37,7 +37,8 @@ class _Hybrid(torch.optim.Optimizer):
                 if (gradient := parameter.grad) is not None
             ]
             first += len(group["params"])
-            fused.update(self.rule, group, self.state, segments)
+            for call in fused.prepare(self.rule, group, self.state, segments):
+                call()
             for segment in segments:
                 if segment.weight is not segment.parameter:
                     segment.parameter.copy_(segment.weight)

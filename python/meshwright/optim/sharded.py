@@ -8,7 +8,10 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +20,10 @@ from torch.optim import Optimizer
 from meshwright.errors import UnsupportedError
 from meshwright.mesh import Grid, Share
 from meshwright.ops import accumulate, round_stochastically
-from meshwright.ops.memory import long_lived_zeros
 from meshwright.optim import fused
 from meshwright.optim.fused import Segment
 from meshwright.optim.hybrid import HybridAdam, rule_of
+from meshwright.strategy import Strategy
 
 # Each element's update depends on that element alone, so any split of a tensor gives the same.
 _ELEMENTWISE = [
@@ -40,10 +43,10 @@ _TENSORWISE = "torch.optim.", "transformers.optimization"
 
 
 def check_optimizer(
-    optimizer: Optimizer, parameters: Iterable[Tensor], shards: int, tp: int, pp: int
+    optimizer: Optimizer, parameters: Iterable[Tensor], shards: int, strategy: Strategy
 ) -> None:
     """Refuses an optimizer that would not take the steps that it takes in one plain process."""
-    name = type(optimizer).__name__
+    name, tp, pp = type(optimizer).__name__, strategy.tp, strategy.pp
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer or None, not a {name}.")
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
@@ -64,6 +67,11 @@ def check_optimizer(
             f"{name} is not known to update each tensor on its own, and a pipeline's stage shows "
             "it only some of them. Use pp=1, or an optimizer of torch.optim."
         )
+    if strategy.offload_dir is not None and rule_of(optimizer) is None:
+        raise UnsupportedError(
+            f"{name} makes its own state in memory, where offload_dir cannot reach it. Use "
+            "HybridAdam, AdamW, SGD or HybridLamb without amsgrad, dampening or maximize."
+        )
     managed = set(parameters)
     for group in optimizer.param_groups:
         for parameter in group["params"]:
@@ -79,6 +87,14 @@ def _require_managed(parameter: Tensor, managed: bool) -> None:
         )
 
 
+class Portion(NamedTuple):
+    """Segments that rest in one place."""
+
+    segments: list[Segment]
+    # Runs their update on another thread, given the state that it reads. None runs it at once.
+    behind: Callable[[Callable[[], None], list[Tensor]], None] | None
+
+
 class ShardedOptimizer:
     """`segments` covers this rank's trainable parameters, and `shares` all of the model's."""
 
@@ -88,11 +104,12 @@ class ShardedOptimizer:
         segments: Sequence[Segment],
         shares: Mapping[Tensor, Share],
         grid: Grid,
+        offloads: bool,
     ) -> None:
         self.optimizer = optimizer
         self._parameters = set(shares)
         self._grid, self._segments = grid, {each.parameter: each for each in segments}
-        self._steps = 0
+        self._offloads, self._steps = offloads, 0
         self._inside_step: Callable[[], None] | None = None
         for parameter in optimizer.state.keys() - {each.parameter for each in segments}:
             if grid.stages.rank not in shares[parameter].stages:
@@ -104,7 +121,7 @@ class ShardedOptimizer:
         weak_self = weakref.proxy(self)
         self._hook = optimizer.register_step_pre_hook(lambda *_: weak_self._before_step())
         hooks = [self._hook, optimizer.register_load_state_dict_pre_hook(_refuse_loading)]
-        if grid.shards.size * grid.model_host.size > 1:
+        if offloads or grid.shards.size * grid.model_host.size > 1:
             hooks.append(optimizer.register_state_dict_pre_hook(_refuse_saving))
         for hook in hooks:
             weakref.finalize(self, hook.remove)
@@ -112,27 +129,52 @@ class ShardedOptimizer:
     def allocate(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         """Zeros for one value of state for each element of the parameter's segment, where this
         rank keeps such state."""
-        weight = self._segments[parameter].weight
-        return long_lived_zeros(weight.shape, dtype, weight.device)
+        return self._segments[parameter].new_state(dtype)
 
-    def step(self, segments: Sequence[Segment], gradient_scale: Tensor) -> None:
-        """Updates `segments` from their gradients times `gradient_scale`, unless that is NaN.
+    def follow(self, segments: Iterable[Segment]) -> None:
+        """Moves the state of these segments to where they now rest."""
+        for segment in segments:
+            self._segments[segment.parameter] = segment
+            state = self.optimizer.state.get(segment.parameter, {})
+            for name, value in state.items():
+                if isinstance(value, Tensor) and name != "step":
+                    is_elementwise = value.shape == segment.weight.shape
+                    moved = segment.new_state(value.dtype) if is_elementwise else None
+                    state[name] = (
+                        value.to(segment.weight.device) if moved is None else moved.copy_(value)
+                    )
+
+    def step(
+        self,
+        portions: Sequence[Portion],
+        gradient_scale: Tensor,
+        around: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        """Updates segments from their gradients times `gradient_scale`, unless that is NaN.
 
         The fused kernels decide that on the device. For other optimizers the host waits to see.
+        The weights change within `around`.
         """
-        by_parameter = {id(segment.parameter): segment for segment in segments}
-        groups = [self._segments_of(group, by_parameter) for group in self.optimizer.param_groups]
+        groups = {
+            parameter: number
+            for number, group in enumerate(self.optimizer.param_groups)
+            for parameter in group["params"]
+        }
+        for parameter in groups.keys() - self._parameters:
+            _require_managed(parameter, managed=False)
         try:
             if rule := rule_of(self.optimizer):
                 # torch's step finds no gradients and does nothing. It is called for its hooks, and
                 # because schedulers watch for it. The update runs after the user's own pre-hooks.
                 hooks = self.optimizer._optimizer_step_pre_hooks
                 hooks[self._hook.id] = hooks.pop(self._hook.id)
-                self._inside_step = partial(self._step_fused, rule, groups, gradient_scale)
+                update = partial(self._step_fused, rule, portions, groups, gradient_scale)
+                self._inside_step = partial(_within, around, update)
                 self.optimizer.step()
             elif not gradient_scale.isnan():
                 self._inside_step = lambda: None
-                self._step_on_views(groups, gradient_scale)
+                with around():
+                    self._step_on_views(self._by_group(_all_of(portions), groups), gradient_scale)
         finally:
             self._inside_step = None
 
@@ -144,24 +186,53 @@ class ShardedOptimizer:
             )
         self._inside_step()
 
-    def _segments_of(self, group: fused.Group, segments: Mapping[int, Segment]) -> list[Segment]:
-        found = []
-        for parameter in group["params"]:
-            if id(parameter) in segments:
-                found.append(segments[id(parameter)])
-            else:
-                _require_managed(parameter, parameter in self._parameters)
+    def _by_group(
+        self, segments: Iterable[Segment], groups: Mapping[Tensor, int]
+    ) -> list[list[Segment]]:
+        found: list[list[Segment]] = [[] for _ in self.optimizer.param_groups]
+        for segment in sorted(segments, key=attrgetter("number")):
+            if segment.parameter in groups:
+                found[groups[segment.parameter]].append(segment)
         return found
 
-    def _step_fused(self, rule: fused.Rule, groups: list[list[Segment]], scale: Tensor) -> None:
+    def _step_fused(
+        self,
+        rule: fused.Rule,
+        portions: Sequence[Portion],
+        groups: Mapping[Tensor, int],
+        scale: Tensor,
+    ) -> None:
         optimizer = self.optimizer
-        for group, segments in zip(optimizer.param_groups, groups, strict=True):
-            fused.update(rule, group, optimizer.state, segments, scale, self._sum_norms)
+        # Reading the scale also makes the host wait until its gradients have arrived.
+        host_scale = scale.cpu() if any(each.behind for each in portions) else scale
+        if rule == "lamb" and self._offloads:
+            # Its norms need collectives, which must be the same wherever each rank's shards rest.
+            portions = [Portion([each], None) for each in _all_of(portions)]
+        for segments, behind in portions:
+            own_scale = host_scale if segments and segments[0].weight.is_cpu else scale
+            pairs = zip(optimizer.param_groups, self._by_group(segments, groups), strict=True)
+            calls = [
+                call
+                for group, members in pairs
+                for call in fused.prepare(
+                    rule, group, optimizer.state, members, own_scale, self._sum_norms
+                )
+            ]
+            if behind is None:
+                _call_each(calls)
+            else:
+                states = (optimizer.state.get(each.parameter, {}) for each in segments)
+                tensors = [
+                    each for state in states for each in state.values() if isinstance(each, Tensor)
+                ]
+                behind(partial(_call_each, calls), tensors)
 
     def _sum_norms(self, squares: Tensor) -> None:
         """LAMB takes a ratio of norms, so an unsplit tensor may be counted tp times."""
-        self._grid.shards.all_reduce(squares)
-        self._grid.tensor.all_reduce(squares)
+        total = squares.to(self._grid.device)
+        self._grid.shards.all_reduce(total)
+        self._grid.tensor.all_reduce(total)
+        squares.copy_(total)
 
     def _step_on_views(self, groups: list[list[Segment]], scale: Tensor) -> None:
         """Lends the optimizer fp32 stand-ins for its parameters, for the length of one step."""
@@ -198,10 +269,26 @@ def reconcile(master: Tensor, copy: Tensor) -> None:
     torch.where(master.to(copy.dtype) == copy, master, copy, out=master)
 
 
+def _all_of(portions: Iterable[Portion]) -> list[Segment]:
+    return sorted(
+        (each for portion in portions for each in portion.segments), key=attrgetter("number")
+    )
+
+
+def _within(context: Callable[[], AbstractContextManager[None]], work: Callable[[], None]) -> None:
+    with context():
+        work()
+
+
+def _call_each(calls: Iterable[Callable[[], None]]) -> None:
+    for call in calls:
+        call()
+
+
 def _stand_in(segment: Segment, scale: Tensor) -> Tensor:
     if segment.copy is not None:
         reconcile(segment.weight, segment.copy)
-    accumulate(segment.gradient, segment.gradient, scale, add=False)
+    accumulate(segment.gradient, segment.gradient, scale.to(segment.gradient.device), add=False)
     view = segment.weight.detach().float()
     view.grad = segment.gradient
     return view
@@ -216,7 +303,7 @@ def _cut_state(state: fused.State, segment: Segment, share: Share, tp_rank: int)
         if value.shape == share.shape:
             value = share.split.take(value, tp_rank) if share.split else value
             part = value.flatten()[segment.offset :][: weight.numel()]
-            state[name] = part.reshape(weight.shape).to(weight.device, torch.float32, copy=True)
+            state[name] = segment.new_state(torch.float32).copy_(part.reshape(weight.shape))
         elif value.dim() > 0:
             state[name] = value.to(weight.device)
 

@@ -29,7 +29,7 @@ _ELEMENTWISE_COST = 8  # in the time of one multiply-add of a matrix product
 def without_weights(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Within this, parameters are constants and buffers are copies. Afterwards the modules'
     attributes and the random state are as they were."""
-    with ExitStack() as stack:
+    with native.dry_run(), ExitStack() as stack:
         for module in model.modules():
             tables = [each for each in vars(module).values() if type(each) in (dict, OrderedDict)]
             for table in (vars(module), *tables):
@@ -40,7 +40,6 @@ def without_weights(model: nn.Module, device: torch.device) -> Iterator[None]:
             stack.callback(setattr, parameter, "data", parameter.data)
             parameter.data = _constant(parameter, device)
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.enter_context(native.dry_run())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         yield

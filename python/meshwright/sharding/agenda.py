@@ -8,19 +8,29 @@ never correctness. Ranks that are in step ask for the same thing, at the price o
 
 from array import array
 from collections.abc import Callable
-from weakref import WeakMethod
+from typing import ClassVar
+from weakref import WeakKeyDictionary, WeakMethod, proxy
 
 import torch
 
 from meshwright.comm import Transport
+from meshwright.errors import CommunicationError
 
 _FIELD = 2**20  # a request packs its pass, its place in the pass, and its service into one integer
 _IDLE = 2**63 - 1
 
 
 class Agenda:
+    _all: ClassVar["WeakKeyDictionary[Transport, Agenda]"] = WeakKeyDictionary()
+
+    @staticmethod
+    def of(host: Transport) -> "Agenda":
+        """Engines on the same ranks have one agenda, so that a rank which waits in one of them
+        serves a peer that is still running another."""
+        return Agenda._all.setdefault(host, Agenda(host))
+
     def __init__(self, host: Transport) -> None:
-        self._host = host
+        self._host = proxy(host)
         self._services: list[tuple[WeakMethod[Callable[[int], None]], int]] = []
         self._passes, self._backward = 0, False
 
@@ -53,7 +63,7 @@ class Agenda:
         if message[0] == _IDLE:
             return None
         reference, argument = self._services[message[0] % _FIELD]
-        method = reference()
-        assert method is not None
+        if (method := reference()) is None:
+            raise CommunicationError("A peer is running an engine that this rank has deleted.")
         method(argument)
         return message[0] % _FIELD

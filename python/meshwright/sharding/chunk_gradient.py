@@ -7,9 +7,14 @@ either: doing them again then counts every contribution exactly once. So reducin
 time, and never correctness.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
+from torch import Tensor
 
 from meshwright.comm import Lane, Pending
+from meshwright.ops import sum_squares
 from meshwright.ops.gradients import Destination
 from meshwright.ops.memory import long_lived_zeros
 from meshwright.optim import Segment
@@ -18,19 +23,26 @@ from meshwright.sharding.layout import Slot
 
 
 class ChunkGradient:
-    """If `transient` (ZeRO-2), `local` exists only from the first contribution until `scatter`.
-    Otherwise it always does, and the shard is a slice of it."""
+    """If `transient`, `local` exists only from the first contribution until `scatter`, and the
+    shard rests with the chunk's state. Otherwise it always does, and the shard is a slice of it."""
 
     def __init__(self, chunk: Chunk, transient: bool, lane: Lane) -> None:
         self.chunk = chunk
         self._transient, self._lane = transient, lane
-        size = chunk.owned.stop - chunk.owned.start if transient else len(chunk.weights)
-        storage = long_lived_zeros((size,), torch.float32, chunk.weights.device)
-        self._local = None if transient else storage
-        self.shard = storage if transient else storage[chunk.owned]
         self._destinations: dict[Slot, Destination] = {}
         self._pending = Pending()
+        self.allocate()
         self.clear()
+
+    def allocate(self) -> None:
+        chunk = self.chunk
+        if self._transient:
+            self._local, self.shard = None, chunk.new_shard(torch.float32)
+        else:
+            self._local = long_lived_zeros((chunk.size,), torch.float32, chunk.device)
+            self.shard = self._local[chunk.owned]
+        # Of a shard that rests on the host, taken as it passes through the device.
+        self.squares: Tensor | None = None
 
     def clear(self) -> None:
         """Forgets the gradient. No memory is touched: the next contribution overwrites it."""
@@ -48,12 +60,12 @@ class ChunkGradient:
     def segment(self, slot: Slot) -> Segment:
         """What the optimizer needs to update this rank's part of `slot`."""
         chunk = self.chunk
-        weight, copy = chunk.owned_part(chunk.weights[chunk.owned], slot), None
+        weight, copy = chunk.owned_part(chunk.shard, slot), None
         if chunk.master is not None:
             weight, copy = chunk.owned_part(chunk.master, slot), weight
         gradient = chunk.owned_part(self.shard, slot)
         number, offset = slot.share.number, chunk.owned_offset(slot)
-        return Segment(slot.parameter, weight, gradient, copy, number, offset)
+        return Segment(slot.parameter, weight, gradient, copy, number, offset, chunk.new_state)
 
     def open(self, slot: Slot) -> Destination:
         """Where to add to the gradient of `slot`."""
@@ -71,9 +83,8 @@ class ChunkGradient:
         self._unreplicate()
         local, add = self._local, self._transient and self.scattered
         assert local is not None
-        shards, shard = self.chunk.shards, self.shard
-        self._pending = self._lane.submit(
-            lambda: shards.reduce_scatter(shard, local, accumulate=add)
+        self._submit(
+            lambda shard: self.chunk.shards.reduce_scatter(shard, local, accumulate=add), add
         )
         self.dirty, self.scattered = False, True
         if self._transient:
@@ -83,14 +94,31 @@ class ChunkGradient:
     def replicate(self) -> None:
         """After `scatter`, sums the shard over its replicas."""
         self._unreplicate()
-        replicas, shard = self.chunk.replicas, self.shard
-        self._pending = self._lane.submit(lambda: replicas.all_reduce(shard))
+        if self.chunk.replicas.size > 1:
+            self._submit(self.chunk.replicas.all_reduce, reads=True)
         self.replicated = True
+
+    def _submit(self, work: Callable[[Tensor], object], reads: bool) -> None:
+        """Has `work` change the shard, on the device."""
+        chunk, shard = self.chunk, self.shard
+        chunk.await_update()
+
+        def through_device() -> None:
+            staged = torch.empty_like(shard, device=chunk.device)
+            work(staged.copy_(shard, non_blocking=True) if reads else staged)
+            parts = [chunk.owned_part(staged, slot) for slot in chunk.slots]
+            self.squares = sum_squares(parts, chunk.device)
+            shard.copy_(staged, non_blocking=True)
+
+        on_device = chunk.home.state == "device"
+        self._pending = self._lane.submit(partial(work, shard) if on_device else through_device)
 
     def _reopen(self) -> None:
         self.dirty = True
         if self._transient:
-            self._local = torch.empty_like(self.chunk.weights, dtype=torch.float32)
+            self._local = torch.empty(
+                self.chunk.size, dtype=torch.float32, device=self.chunk.device
+            )
         elif self.scattered:
             # The other shards' slices have gone to their owners, and must not go again.
             self._pending.wait()
@@ -102,8 +130,8 @@ class ChunkGradient:
     def _unreplicate(self) -> None:
         """Leaves the replicas' sum with the first of them alone."""
         if self.replicated and self.chunk.replicas.rank > 0:
+            self._submit(Tensor.zero_, reads=False)
             self._pending.wait()
-            self.shard.zero_()
         self.replicated = False
 
     def _release(self) -> None:

@@ -19,39 +19,36 @@ from meshwright.errors import UnsupportedError
 from meshwright.mesh import Grid
 from meshwright.ops import sum_squares
 from meshwright.ops.gradients import Destination, delivering_to
-from meshwright.optim import Segment
+from meshwright.optim import Portion, Segment
 from meshwright.sharding.agenda import Agenda
-from meshwright.sharding.chunk import Chunk
+from meshwright.sharding.chunk import Chunk, ShardedChunk
 from meshwright.sharding.chunk_gradient import ChunkGradient
 from meshwright.sharding.parameters import Parameters
 from meshwright.sharding.placeholders import Placeholders
+from meshwright.strategy import Strategy
 
-# Under ZeRO-2, each scatter in flight keeps a whole chunk's gradient alive.
+# From ZeRO-2 on, each scatter in flight keeps a whole chunk's gradient alive.
 _SCATTERS_IN_FLIGHT = 2
 
 
 class Gradients:
-    """The gradients of the trainable `parameters`, which are `sharded` from ZeRO-2 on."""
+    """The gradients of the trainable `parameters`."""
 
-    def __init__(self, parameters: Parameters, grid: Grid, agenda: Agenda, sharded: bool) -> None:
+    def __init__(
+        self, parameters: Parameters, grid: Grid, agenda: Agenda, strategy: Strategy
+    ) -> None:
         self._parameters, self._grid, self._agenda = parameters, grid, agenda
         self.shares = parameters.shares
         self._stream = self._current_stream()
-        self._lane = grid.data.lane()
-        self._transient = sharded and grid.shards.size > 1
+        self._lane = grid.data_lane(strategy.offloads)
+        self._transient = strategy.offloads or (strategy.zero >= 2 and grid.shards.size > 1)
         trainable = [chunk for chunk in reversed(parameters.chunks) if chunk.kind.trainable]
         self._chunks = [ChunkGradient(chunk, self._transient, self._lane) for chunk in trainable]
         self._services = {
             chunk: agenda.offer(self._scatter, index) for index, chunk in enumerate(self._chunks)
         }
         self._places = [(each, slot) for each in self._chunks for slot in each.chunk.slots]
-        self.segments = [chunk.segment(slot) for chunk, slot in self._places]
-        # The replicas of a shard divide the work of measuring it.
-        self._measured = {
-            each.number: each.gradient.view(-1).tensor_split(replicas.size)[replicas.rank]
-            for each, (chunk, _) in zip(self.segments, self._places, strict=True)
-            for replicas in [chunk.chunk.replicas]
-        }
+        self._find_segments()
 
         self._used: set[int] = set()  # the numbers of the parameters that have a gradient
         self.clears = 0  # how often `clear` has run
@@ -143,6 +140,18 @@ class Gradients:
         """Those of the parameters that have a gradient: after `settle`, on any rank."""
         return [each for each in self.segments if each.number in self._used]
 
+    def portions(self) -> list[Portion]:
+        """The used segments: those on the device, and then each other chunk's, earliest first."""
+        by_chunk: dict[Chunk | None, list[Segment]] = {None: []}
+        for (each, _), segment in zip(self._places[::-1], self.segments[::-1], strict=True):
+            if segment.number in self._used:
+                key = None if each.chunk.home.state == "device" else each.chunk
+                by_chunk.setdefault(key, []).append(segment)
+        return [
+            Portion(segments, chunk.update_behind if isinstance(chunk, ShardedChunk) else None)
+            for chunk, segments in by_chunk.items()
+        ]
+
     def changed_chunks(self) -> list[Chunk]:
         """After `settle`, the chunks that an update may change."""
         return [each.chunk for each in reversed(self._chunks) if each.scattered]
@@ -150,7 +159,9 @@ class Gradients:
     def sum_squares(self) -> Tensor:
         """After `settle`, this rank's term of the squared norm."""
         parts = [part for number, part in self._measured.items() if number in self._used]
-        return sum_squares(parts, self._grid.device)
+        counted = (each for each in self._chunks if each.scattered and not each.chunk.replicas.rank)
+        offloaded = (each.squares for each in counted if each.squares is not None)
+        return sum(offloaded, sum_squares(parts, self._grid.device))
 
     def gather(self) -> dict[Tensor, Tensor]:
         """After `settle`, a copy on the CPU of each whole gradient that there is."""
@@ -158,6 +169,25 @@ class Gradients:
         used = {each: torch.float32 for each in shares if shares[each].number in self._used}
         runs = {segment.parameter: segment.gradient for segment in self.segments}
         return self._parameters.join(runs, used)
+
+    def follow(self, moved: Chunk) -> list[Segment]:
+        """Between steps, after a chunk has got another home. Returns its new segments."""
+        for each in self._chunks:
+            if each.chunk is moved:
+                each.allocate()
+        self._find_segments()
+        pairs = zip(self._places, self.segments, strict=True)
+        return [segment for (each, _), segment in pairs if each.chunk is moved]
+
+    def _find_segments(self) -> None:
+        self.segments = [chunk.segment(slot) for chunk, slot in self._places]
+        # The replicas of a shard divide the work of measuring it.
+        self._measured = {
+            each.number: each.gradient.view(-1).tensor_split(replicas.size)[replicas.rank]
+            for each, (chunk, _) in zip(self.segments, self._places, strict=True)
+            if chunk.chunk.home.state == "device"
+            for replicas in [chunk.chunk.replicas]
+        }
 
     def _current_stream(self) -> torch.cuda.Stream | None:
         device = self._grid.device

@@ -26,6 +26,7 @@ class Kind:
     # These two say which ranks have the same values. All of those lay them out alike.
     stages: tuple[int, ...] = (0,)
     split: bool = False
+    unit: int = 0  # under ZeRO-3, what is gathered together
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,14 +56,27 @@ class Layout:
         return -(-self.slots[-1].stop // unit) * unit if self.slots else 0
 
 
-def lay_out(
-    parameters: Sequence[tuple[nn.Parameter, Share, Kind]], tp_rank: int, total: int
-) -> list[Layout]:
-    """Fills chunks in the given order, apart by kind. An oversized tensor gets one of its own.
+def join_units(sizes: Sequence[int]) -> list[int]:
+    """Numbers runs of neighbouring layers that ZeRO-3 gathers as one. It takes the largest size
+    that leaves the two largest units as they are, so collectives are few at no cost in memory."""
+    capacity = max([CAPACITY_BOUNDS[0], *sorted(sizes)[-2:-1]])
+    units, filled = [0], 0
+    for size in sizes:
+        is_new = filled > 0 and filled + size > capacity
+        units.append(units[-1] + is_new)
+        filled = size if is_new else filled + size
+    return units[1:]
 
-    `total` is about how many elements a rank has, and is the same on all of them.
-    """
-    capacity = min(max(total // CHUNKS_WANTED, CAPACITY_BOUNDS[0]), CAPACITY_BOUNDS[1])
+
+def capacity_for(total: int) -> int:
+    """Of the chunks of a rank that has about `total` elements."""
+    return min(max(total // CHUNKS_WANTED, CAPACITY_BOUNDS[0]), CAPACITY_BOUNDS[1])
+
+
+def lay_out(
+    parameters: Sequence[tuple[nn.Parameter, Share, Kind]], tp_rank: int, capacity: float
+) -> list[Layout]:
+    """Fills chunks in the given order, apart by kind. An oversized tensor gets one of its own."""
     layouts: list[Layout] = []
     filling: dict[Kind, Layout] = {}
     for parameter, share, kind in parameters:

@@ -1,8 +1,10 @@
 """A model's parameters, moved into chunks."""
 
 import itertools
+import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +12,15 @@ from torch import Tensor, nn
 from meshwright.errors import UnsupportedError
 from meshwright.mesh import Box, Grid, Share
 from meshwright.ops.memory import placeholder
-from meshwright.sharding.chunk import Chunk
+from meshwright.sharding.agenda import Agenda
+from meshwright.sharding.chunk import Chunk, ShardedChunk
+from meshwright.sharding.gatherer import Gatherer
 from meshwright.sharding.joining import join
-from meshwright.sharding.layout import Kind, lay_out
+from meshwright.sharding.layout import Kind, Slot, capacity_for, join_units, lay_out
+from meshwright.sharding.on_demand import ShardedParameter
+from meshwright.sharding.placer import Placer, first_home
+from meshwright.sharding.stores import Stores
+from meshwright.strategy import Strategy
 
 Reader = Callable[[Tensor, list[Box]], list[Tensor]]
 """Gives those boxes of a parameter's whole value. Every rank calls it for every parameter."""
@@ -24,6 +32,10 @@ _owners: "weakref.WeakValueDictionary[int, Parameters]" = weakref.WeakValueDicti
 def check_parameters(model: nn.Module) -> None:
     """Refuses parameters that would not mean in a chunk what they mean now."""
     for name, parameter in model.named_parameters():
+        if id(parameter) in _owners or type(parameter) is ShardedParameter:
+            raise UnsupportedError(
+                f"Parameter {name} already belongs to an engine. Give initialize a fresh model."
+            )
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise UnsupportedError(
                 f"Parameter {name} has no values yet. Load the model's weights, or run its lazy "
@@ -34,10 +46,6 @@ def check_parameters(model: nn.Module) -> None:
                 f"Parameter {name} is a {parameter.dtype} {type(parameter).__name__}, and only "
                 "plain, dense, real parameters can be sharded. Load the model without "
                 "quantisation or another sharding wrapper."
-            )
-        if id(parameter) in _owners:
-            raise UnsupportedError(
-                f"Parameter {name} already belongs to an engine. Give initialize a fresh model."
             )
     named = model.named_parameters()
     dense = [(name, each) for name, each in named if each.numel() and all(each.stride())]
@@ -67,13 +75,20 @@ class Parameters:
         dtypes: Mapping[Tensor, torch.dtype],
         masters: bool,
         grid: Grid,
+        strategy: Strategy,
+        blocks: Sequence[nn.Module],
         read: Reader,
     ) -> None:
+        is_sharded = strategy.zero == 3
+        units = _find_units(model, blocks, shares) if is_sharded else dict.fromkeys(shares, 0)
+
         def kind_of(parameter: Tensor) -> Kind:
             share, dtype = shares[parameter], dtypes.get(parameter, parameter.dtype)
-            half = dtype in (torch.bfloat16, torch.float16)
-            has_master = masters and half and (parameter.requires_grad or parameter.dtype != dtype)
-            return Kind(dtype, parameter.requires_grad, has_master, share.stages, bool(share.split))
+            half, trains = dtype in (torch.bfloat16, torch.float16), parameter.requires_grad
+            has_master = masters and half and (trains or parameter.dtype != dtype)
+            return Kind(
+                dtype, trains, has_master, share.stages, bool(share.split), units[parameter]
+            )
 
         self.shares, self._model, self._grid = shares, model, grid
         self._kinds = {parameter: kind_of(parameter) for parameter in shares}
@@ -83,11 +98,25 @@ class Parameters:
             if grid.stages.rank in shares[parameter].stages
         ]
         total = sum(share.shape.numel() for share in shares.values()) // grid.model_host.size
-        self.chunks = [Chunk(layout, grid) for layout in lay_out(held, grid.tensor.rank, total)]
-        self._slots = {slot.parameter: (each, slot) for each in self.chunks for slot in each.slots}
+        layouts = lay_out(held, grid.tensor.rank, math.inf if is_sharded else capacity_for(total))
+        stores, home = Stores(grid.device, strategy.offload_dir), first_home(strategy)
+        self.chunks = [
+            (ShardedChunk if is_sharded else Chunk)(each, grid, stores, home) for each in layouts
+        ]
+        self._slots: dict[Tensor, tuple[Chunk, Slot]] = {
+            slot.parameter: (each, slot) for each in self.chunks for slot in each.slots
+        }
         for parameter in shares:
             self._fill(parameter, read)
             parameter.grad, parameter.data = None, self._home(parameter)
+        self.gatherer = self.placer = None
+        if is_sharded:
+            chunks = [each for each in self.chunks if isinstance(each, ShardedChunk)]
+            self.gatherer = Gatherer(
+                chunks, Agenda.of(grid.data_host), grid.data_lane(strategy.offloads)
+            )
+            if strategy.placement == "auto":
+                self.placer = Placer(chunks, self.gatherer.saver, strategy, grid)
         self.publish()
         self._places = {id(each): (each.data_ptr(), each.requires_grad) for each in shares}
         _owners.update(dict.fromkeys(self._places, self))
@@ -98,7 +127,7 @@ class Parameters:
             address, trainable = self._places.get(id(parameter), (None, False))
             if address is None:
                 change = "was added to the model"
-            elif address != parameter.data_ptr():
+            elif type(parameter) is not ShardedParameter and address != parameter.data_ptr():
                 change = "was given other storage (by .to(), or by assigning to .data)"
             elif parameter.requires_grad and not trainable:
                 change = "was unfrozen"
@@ -110,12 +139,33 @@ class Parameters:
                 "what was trainable then, work at any time."
             )
 
+    def running(self) -> AbstractContextManager[None]:
+        """In which the model's forward runs."""
+        if self.gatherer is None:
+            return nullcontext()
+        Agenda.of(self._grid.data_host).begin_pass(backward=False)
+        return self.gatherer.saving()
+
+    def put_away(self) -> None:
+        """Comes before the shards are read or changed."""
+        if self.gatherer is not None:
+            self.gatherer.release_all()
+        for chunk in self.chunks:
+            chunk.await_update()
+
+    def note_change(self, parameters: Sequence[Tensor]) -> None:
+        """Makes a backward through a graph from before now raise, as in torch."""
+        torch.autograd.graph.increment_version(parameters)
+        if self.gatherer is not None:
+            self.gatherer.saver.weights_version += 1
+
     def precise_type(self, parameter: Tensor) -> torch.dtype:
         kind = self._kinds[parameter]
         return torch.float32 if kind.has_master else kind.dtype
 
     def runs(self) -> dict[Tensor, Tensor]:
         """Views of this rank's runs, in master precision. After writing to them, `publish`."""
+        self.put_away()
         for chunk in self.chunks:
             chunk.take_in_edits()
         places = self._slots.items()
@@ -159,6 +209,7 @@ class Parameters:
         return self.join(self.runs(), {each: self.precise_type(each) for each in chosen})
 
     def load(self, read: Reader) -> None:
+        self.put_away()
         for parameter in self.shares:
             self._fill(parameter, read)
         self.publish()
@@ -176,6 +227,23 @@ class Parameters:
     def _home(self, parameter: Tensor) -> Tensor:
         if parameter in self._slots:
             chunk, slot = self._slots[parameter]
-            return chunk.view(chunk.weights, slot)
+            if not isinstance(chunk, ShardedChunk):
+                return chunk.view(chunk.weights, slot)
         shape = self.shares[parameter].shape_on(self._grid.tensor.rank)
         return placeholder(shape, self._kinds[parameter].dtype, self._grid.device)
+
+
+def _find_units(
+    model: nn.Module, blocks: Sequence[nn.Module], shares: Mapping[Tensor, Share]
+) -> dict[Tensor, int]:
+    """A parameter goes with its block, or outside the blocks with its layer."""
+    in_blocks: dict[Tensor, nn.Module] = {
+        each: block for block in blocks if block is not model for each in block.parameters()
+    }
+    groups: dict[nn.Module, list[Tensor]] = {}
+    for parameter, share in shares.items():
+        layer = model.get_submodule(share.name.rpartition(".")[0])
+        groups.setdefault(in_blocks.get(parameter, layer), []).append(parameter)
+    sizes = [sum(shares[each].shape.numel() for each in group) for group in groups.values()]
+    pairs = zip(groups.values(), join_units(sizes), strict=True)
+    return {parameter: unit for group, unit in pairs for parameter in group}
