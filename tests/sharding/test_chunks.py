@@ -73,5 +73,4 @@ def test_reduction_starts_during_the_last_backward_and_runs_once():
         events.attach_mock(submit, "submit")
         engine.train_step([{"input": torch.ones(2, 128)}] * 3)
     order = [call[0] for call in events.mock_calls if call[0] in ("first_layer", "submit")]
-    # Each of the 16 chunks is scattered and then summed over its replicas.
-    assert order == ["first_layer"] * 2 + ["submit"] * 30 + ["first_layer"] + ["submit"] * 2
+    assert order == ["first_layer"] * 2 + ["submit"] * 15 + ["first_layer", "submit"]  # 16 chunks

@@ -128,9 +128,11 @@ def test_what_cannot_go_on_disk_is_named(tmp_path):
     with pytest.raises(mw.UnsupportedError, match="RMSprop makes its own state"):
         start(stack(), torch.optim.RMSprop, zero=3, offload_dir=tmp_path)
     full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with mock.patch.object(os, "posix_fallocate", side_effect=full):
-        with pytest.raises(OSError, match="offload_dir: No space left"):
-            start(stack(), zero=3, offload_dir=tmp_path, precision="bf16")
+    with (
+        mock.patch.object(os, "posix_fallocate", side_effect=full),
+        pytest.raises(OSError, match="offload_dir: No space left"),
+    ):
+        start(stack(), zero=3, offload_dir=tmp_path, precision="bf16")
 
 
 @pytest.mark.parametrize(

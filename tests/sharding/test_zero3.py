@@ -174,6 +174,7 @@ def test_autograds_own_checks_still_hold():
     with pytest.raises(RuntimeError, match="inplace"):
         engine.backward(engine(x).sum())
     hook.remove()
+    engine.zero_grad()
     stale = engine(x).sum()
     engine.train_step(CLASSIFIER.microbatches(0, 0))
     with pytest.raises(RuntimeError, match="inplace"):
@@ -195,7 +196,7 @@ def test_halves_take_the_steps_that_they_take_under_zero_2(options):
     model, case, results = stock_model("gpt2"), stock_case("gpt2"), []
     for layout in ({"zero": 2}, {"zero": 3}, {"zero": 3, "placement": "cpu"}):
         engine = start(copy.deepcopy(model), mw.HybridAdam, **options, **layout)
-        for step in range(6):
+        for _ in range(6):
             engine.train_step(case.microbatches(0, 0)[engine.dp_rank :])
         results.append(engine.full_state_dict())
     assert not torch.equal(results[0]["lm_head.weight"].float(), model.lm_head.weight)
