@@ -61,7 +61,8 @@ def _draw_weights(model: nn.Module) -> None:
         if not parameter.requires_grad or not parameter.numel():
             continue
         if parameter.squeeze().dim() < 2:
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+            size = min(float(parameter.abs().mean()), 1.0) or 1.0  # a model may scale small ones up
+            parameter.add_(torch.randn_like(parameter), alpha=0.1 * size)
         else:
             inputs = parameter[0].numel() if parameter.dim() == 4 else max(parameter.shape[1:])
             parameter.normal_(std=0.5 / max(inputs, 16) ** 0.5)

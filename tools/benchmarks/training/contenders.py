@@ -7,15 +7,27 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import torch
 import torch.distributed as dist
 from torch.nn.utils import clip_grad_norm_
 
 import meshwright as mw
+from meshwright.strategy import Schedule
 from tools.benchmarks.training.limit import products_alone
-from tools.benchmarks.training.workload import ADAMW, CLIP_GRAD_NORM, Batch, TrainStep, Workload
+from tools.benchmarks.training.torch_pipeline import torch_pipeline
+from tools.benchmarks.training.transformers_tp import transformers_tp
+from tools.benchmarks.training.workload import (
+    ADAMW,
+    CLIP_GRAD_NORM,
+    Batch,
+    Reply,
+    TrainStep,
+    Workload,
+)
+
+Parallelism = Literal["data", "pipeline", "tensor"]
 
 
 @dataclass(frozen=True)
@@ -28,20 +40,32 @@ class Contender:
     """Called once on each rank, in torchrun's environment."""
 
     environment: Mapping[str, str] = field(default_factory=dict)
+    parallelism: Parallelism = "data"
+    """Contenders race only against those of their own kind."""
+
+    needs: str | None = None
+    """A package that Meshwright does not depend on."""
 
 
-def meshwright(workload: Workload, *, zero: int) -> TrainStep:
+def meshwright(workload: Workload, *, across: str | None = None, **layout: Any) -> TrainStep:
+    """`across` names the field of `Strategy` that takes all ranks. By default they are dp."""
     mw.launch()
     model = workload.load_model()
-    strategy = mw.Strategy(zero=zero, precision=workload.precision, clip_grad_norm=CLIP_GRAD_NORM)
+    layout |= {across: workload.ranks} if across else {}
+    strategy = mw.Strategy(precision=workload.precision, clip_grad_norm=CLIP_GRAD_NORM, **layout)
     engine = mw.initialize(model, mw.HybridAdam(model.parameters(), **ADAMW), strategy)
-    return lambda batch: engine.train_step([batch]).loss
+
+    def step(batch: Batch) -> Reply:
+        result = engine.train_step(workload.microbatches(batch) if across else [batch])
+        return Reply(result.loss, engine.timeline)
+
+    return step
 
 
 def ddp(workload: Workload, *, shard_optimizer: bool = False, compiled: bool = False) -> TrainStep:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    model = workload.load_model().to(_join(workload))
+    model = workload.load_model().to(workload.join())
     model = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if shard_optimizer:
         optimizer = ZeroRedundancyOptimizer(
@@ -56,7 +80,7 @@ def ddp(workload: Workload, *, shard_optimizer: bool = False, compiled: bool = F
 def fsdp2(workload: Workload, *, reshard_after_forward: bool | None = None) -> TrainStep:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    _join(workload)
+    workload.join()
     model = workload.load_model()
     shard = partial(
         fully_shard,
@@ -76,7 +100,7 @@ def deepspeed(workload: Workload, *, stage: int) -> TrainStep:
     os.environ["DS_ACCELERATOR"] = workload.device_type
     import deepspeed as library
 
-    _join(workload)
+    workload.join()
     model = workload.load_model()
     # DeepSpeed's default bucket of 5e8 elements is meant for billions of parameters, and is slower
     # and larger than this one. Stage 3's sizes are those of transformers' integration.
@@ -105,11 +129,6 @@ def deepspeed(workload: Workload, *, stage: int) -> TrainStep:
     return step
 
 
-def _join(workload: Workload) -> torch.device:
-    dist.init_process_group(dist.get_default_backend_for_device(workload.device_type))
-    return torch.device(workload.device_type)
-
-
 def _torch_step(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, workload: Workload, *, autocast: bool
 ) -> TrainStep:
@@ -134,6 +153,7 @@ _TUNED_MALLOC = {
 CONTENDERS = {
     "meshwright": Contender("Meshwright, zero 1", "ours", partial(meshwright, zero=1)),
     "meshwright-zero2": Contender("Meshwright, zero 2", "ours", partial(meshwright, zero=2)),
+    "meshwright-zero3": Contender("Meshwright, zero 3", "ours", partial(meshwright, zero=3)),
     "ddp": Contender("DDP + fused AdamW", "peer", ddp),
     "ddp-zero": Contender(
         "DDP + ZeroRedundancyOptimizer", "peer", partial(ddp, shard_optimizer=True)
@@ -142,8 +162,12 @@ CONTENDERS = {
     "fsdp2-no-reshard": Contender(
         "FSDP2, weights kept for backward", "peer", partial(fsdp2, reshard_after_forward=False)
     ),
-    "deepspeed": Contender("DeepSpeed ZeRO-2", "peer", partial(deepspeed, stage=2)),
-    "deepspeed-zero3": Contender("DeepSpeed ZeRO-3", "peer", partial(deepspeed, stage=3)),
+    "deepspeed": Contender(
+        "DeepSpeed ZeRO-2", "peer", partial(deepspeed, stage=2), needs="deepspeed"
+    ),
+    "deepspeed-zero3": Contender(
+        "DeepSpeed ZeRO-3", "peer", partial(deepspeed, stage=3), needs="deepspeed"
+    ),
     "ddp-tuned": Contender(
         "Hand-tuned: DDP + malloc tuning + torch.compile",
         "reference",
@@ -151,4 +175,35 @@ CONTENDERS = {
         _TUNED_MALLOC,
     ),
     "limit": Contender("Limit: the linear layers' products alone", "reference", products_alone),
+    **{
+        f"meshwright-{schedule}": Contender(
+            f"Meshwright, {schedule}",
+            "ours",
+            partial(meshwright, across="pp", schedule=schedule),
+            parallelism="pipeline",
+        )
+        for schedule in get_args(Schedule)
+    },
+    "torch-1f1b": Contender(
+        "torch's pipelining, 1F1B",
+        "peer",
+        partial(torch_pipeline, zero_bubble=False),
+        parallelism="pipeline",
+    ),
+    "torch-zero-bubble": Contender(
+        "torch's pipelining, zero-bubble V",
+        "peer",
+        partial(torch_pipeline, zero_bubble=True),
+        parallelism="pipeline",
+    ),
+    "meshwright-tp": Contender(
+        "Meshwright, tp", "ours", partial(meshwright, across="tp"), parallelism="tensor"
+    ),
+    "transformers-tp": Contender(
+        "transformers' tensor parallelism",
+        "peer",
+        transformers_tp,
+        parallelism="tensor",
+        needs="accelerate",
+    ),
 }

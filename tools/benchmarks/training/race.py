@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from meshwright.train.ranks import RankError
 from tools.benchmarks.training.contenders import Contender
+from tools.benchmarks.training.idle import Idle, idle_shares
 from tools.benchmarks.training.team import Team, start_team
-from tools.benchmarks.training.workload import Workload
+from tools.benchmarks.training.workload import Timeline, Workload
 
 _MEMORY_SAMPLE_SECONDS = 0.005
 
@@ -23,6 +24,9 @@ class Result:
 
     losses: list[float] = field(default_factory=list)
     """Of each step, timed or not, averaged over ranks."""
+
+    idle: list[list[Idle]] = field(default_factory=list)
+    """Of each stage in each timed step, if the contender is our pipeline."""
 
     peak_bytes: int = 0
     failure: str | None = None
@@ -47,14 +51,17 @@ def race(
         timed_step(team, result)
         if result.seconds[0] < budget_seconds:
             result.seconds.clear()
+            result.idle.clear()
 
     def timed_step(team: Team, result: Result) -> None:
         if result.seconds and sum(result.seconds) >= budget_seconds:
             return
         start = time.perf_counter()
         team.begin_step()
-        _finish_step(team, result)
+        timelines = _finish_step(team, result)
         result.seconds.append(time.perf_counter() - start)
+        if all(timelines):
+            result.idle.append(idle_shares(timelines))
         print(f"{result.contender.label}: {result.seconds[-1]:.3f} s", file=sys.stderr)
 
     def sampled_step(team: Team, result: Result) -> None:
@@ -89,6 +96,7 @@ def race_in_heats(
         for result in run(ours + others[first : first + rivals]):
             if (earlier := results.setdefault(result.contender.label, result)) is not result:
                 earlier.seconds += result.seconds
+                earlier.idle += result.idle
                 earlier.failure = earlier.failure or result.failure
     return list(results.values())
 
@@ -104,6 +112,8 @@ def _attempt(turn: Callable[[Team, Result], object], team: Team, result: Result)
         team.stop()
 
 
-def _finish_step(team: Team, result: Result) -> None:
-    if losses := [loss for loss in team.replies() if loss is not None]:
+def _finish_step(team: Team, result: Result) -> list[Timeline]:
+    replies = team.replies()
+    if losses := [each.loss for each in replies if each.loss is not None]:
         result.losses.append(statistics.mean(losses))
+    return [each.timeline for each in replies]

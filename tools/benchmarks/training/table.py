@@ -1,6 +1,7 @@
 """Writes a race's results, and the machine that they come from, as Markdown."""
 
 import statistics
+from dataclasses import astuple
 from importlib import metadata
 
 from meshwright.train import health
@@ -25,8 +26,7 @@ def results_table(workload: Workload, results: list[Result]) -> str:
     last_step = min((len(result.losses) for result in finished if result.losses), default=1)
 
     lines = [
-        f"### {workload.model}, {workload.precision}: {workload.ranks} ranks, each "
-        f"{workload.rows_per_rank} x {workload.seq_len} tokens a step",
+        _title(workload, results[0].contender.parallelism),
         "",
         "| Contender | Tokens/s, median | Range | Against the best peer | Peak memory of all ranks,"
         f" GiB | Loss, step 1 | Loss, step {last_step} | Timed steps |",
@@ -38,7 +38,33 @@ def results_table(workload: Workload, results: list[Result]) -> str:
         else:
             cells = _cells(result, workload.tokens_per_step, best_peer, last_step)
         lines.append(f"| {' | '.join([result.contender.label, *cells])} |")
-    return "\n".join(lines)
+    return "\n".join([*lines, *_idle_table(finished)])
+
+
+def _title(workload: Workload, parallelism: str) -> str:
+    model = workload.model
+    if workload.heads:
+        model += " with {}/{} heads".format(*workload.heads)
+    rows, tokens = workload.rows_per_rank, f"x {workload.seq_len} tokens"
+    work = f"ranks, each {rows} {tokens} a step"
+    if parallelism != "data":
+        count = workload.ranks * rows // workload.micro_rows
+        work = (
+            f"{parallelism}-parallel ranks, {count} micro-batches of {workload.micro_rows} {tokens}"
+        )
+    return f"### {model}, {workload.precision}: {workload.ranks} {work}"
+
+
+def _idle_table(results: list[Result]) -> list[str]:
+    """Medians over the timed steps."""
+    rows = []
+    for result in results:
+        for stage, steps in enumerate(zip(*result.idle, strict=True)):
+            shares = map(statistics.median, zip(*map(astuple, steps), strict=True))
+            cells = [result.contender.label, str(stage), *(f"{share:.1%}" for share in shares)]
+            rows.append(f"| {' | '.join(cells)} |")
+    header = "| Pipeline | Stage | Idle | Predicted from its actions' times | With equal chunks |"
+    return ["", header, "|---" + "|--:" * 4 + "|", *rows] if rows else []
 
 
 def _cells(result: Result, tokens: int, best_peer: float | None, last_step: int) -> list[str]:

@@ -17,7 +17,7 @@ import transformers
 from meshwright.data import RowStream
 from meshwright.train.ranks import RankError, rank_environments
 from tools.benchmarks.training.contenders import Contender
-from tools.benchmarks.training.workload import Workload
+from tools.benchmarks.training.workload import Reply, Workload
 
 
 class Team:
@@ -32,8 +32,8 @@ class Team:
     def has_replied(self, timeout: float) -> bool:
         return bool(wait(self._ranks, timeout))
 
-    def replies(self) -> list[float | None]:
-        """Wait for every rank to finish its set-up or its step, and return their losses."""
+    def replies(self) -> list[Reply]:
+        """Wait for every rank to finish its set-up or its step, and return what they say."""
         replies = {}
         while waiting := [pipe for pipe in self._ranks if pipe not in replies]:
             for pipe in wait(waiting):
@@ -43,7 +43,7 @@ class Team:
                     process = self._ranks[pipe]
                     process.join()
                     raise RankError(f"{process.name} exited with {process.exitcode}") from None
-        return list(replies.values())
+        return [replies[pipe] for pipe in self._ranks]
 
     def pss_bytes(self) -> int:
         """Memory of all ranks together, counting a page that n processes share as 1/n for each."""
@@ -95,11 +95,13 @@ def _serve(contender: Contender, rank: int, pipe: Connection) -> None:
     stream = RowStream(workload.ids, seq_len=workload.seq_len, seed=0)
     batch_size = workload.ranks * workload.rows_per_rank
 
-    loss = None
+    dp_rank, dp_size = (rank, workload.ranks) if contender.parallelism == "data" else (0, 1)
+
+    reply = None
     for cursor in itertools.count(step=batch_size):
         rows = stream.step(cursor, batch_size)
-        (batch,) = rows.microbatches(workload.rows_per_rank, rank, workload.ranks)
-        pipe.send(loss)
+        (batch,) = rows.microbatches(batch_size, dp_rank, dp_size)
+        pipe.send(reply if isinstance(reply, Reply) else Reply(reply, []))
         pipe.recv()
-        loss = train_step({key: value.to(workload.device_type) for key, value in batch.items()})
+        reply = train_step({key: value.to(workload.device_type) for key, value in batch.items()})
         device.synchronize()

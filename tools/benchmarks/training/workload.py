@@ -2,19 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import NDArray
-from transformers import PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
-from meshwright.train import pretrained
+from meshwright.pipeline import Action
 
 Precision = Literal["bf16", "fp32"]
 Batch = dict[str, torch.Tensor]
-TrainStep = Callable[[Batch], float | None]
-"""Runs one whole step on this rank's batch, and returns its loss if it computes one."""
+Timeline = list[tuple[Action, float, float]]
+
+
+class Reply(NamedTuple):
+    loss: float | None
+    timeline: Timeline
+    """What a stage of our pipeline did in the step, and when."""
+
+
+TrainStep = Callable[[Batch], Reply | float | None]
+"""Runs one whole step on this rank's batch, and returns its loss if it computes one. The ranks of a
+pipeline or of tensor parallelism each get all rows of the step."""
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.01}
 CLIP_GRAD_NORM = 1.0
@@ -28,6 +39,8 @@ class Workload:
     ranks: int
     rows_per_rank: int
     seq_len: int
+    micro_rows: int = 1
+    heads: tuple[int, int] | None = None
     device_type: str = "cpu"
 
     @property
@@ -38,10 +51,27 @@ class Workload:
     def dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
-    def load_model(self) -> PreTrainedModel:
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device_type, torch.bfloat16, enabled=self.precision == "bf16")
+
+    def join(self) -> torch.device:
+        """Joins the job as a peer does."""
+        dist.init_process_group(dist.get_default_backend_for_device(self.device_type))
+        return torch.device(self.device_type)
+
+    def microbatches(self, batch: Batch) -> list[Batch]:
+        parts = zip(*(each.split(self.micro_rows) for each in batch.values()), strict=True)
+        return [dict(zip(batch, part, strict=True)) for part in parts]
+
+    def load_model(self, **options: Any) -> PreTrainedModel:
         """In fp32 and train mode, with no dropout and no key-value cache."""
-        model = pretrained.load_model(self.model)
-        model.config.use_cache = False
+        config = AutoConfig.from_pretrained(self.model, use_cache=False)
+        if self.heads:
+            config.num_attention_heads, config.num_key_value_heads = self.heads
+            config.head_dim = config.hidden_size // config.num_attention_heads
+        model = AutoModelForCausalLM.from_pretrained(
+            self.model, config=config, dtype=torch.float32, **options
+        ).train()
         for module in model.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0
