@@ -40,9 +40,9 @@ def verify(folder, flags, **environment):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
 
 
-@pytest.mark.dist_2gpu
+@pytest.mark.dist_4gpu
 def test_a_right_layout_passes(folder):
-    result = verify(folder, "--nproc 2 --zero 2 --precision fp16")
+    result = verify(folder, "--nproc 4 --tp 2 --pp 2 --schedule zero-bubble --precision fp16")
     assert (result.returncode, result.stderr) == (0, "")
     subjects = [line.split()[0] for line in result.stdout.splitlines()]
     assert subjects == ["Model", "Layout", "fp32", "fp16", "This"]

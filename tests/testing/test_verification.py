@@ -8,6 +8,7 @@ from torch import nn
 import meshwright as mw
 from meshwright import hf
 from meshwright.mesh import current_world
+from meshwright.policies import GATE_AND_UP, QUERIES, Policy, Region
 from meshwright.testing import MismatchError, cases, verification
 from meshwright.testing.agreement import assert_copies_identical, assert_same
 
@@ -35,6 +36,36 @@ class DependsOnRank(nn.Module):
     def forward(self, hidden):
         wrong = current_world().rank == 1
         return hidden * (self.gain + 1e-3 * wrong * (self.gain - self.gain.detach()))
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_and_up, self.down = nn.Linear(16, 64), nn.Linear(32, 16)
+
+    def forward(self, hidden):
+        gate, up = self.gate_and_up(hidden).chunk(2, dim=-1)
+        return hidden + self.down(gate.sigmoid() * up)
+
+
+def with_policy(layout):
+    class Model(nn.Sequential):
+        pass
+
+    region = Region(at="?", columns={"gate_and_up": layout}, rows=("down",))
+    mw.register_policy(Model, Policy(regions=(region,)))
+    return Model(Gated(), Gated())
+
+
+@pytest.mark.ranks(2)
+def test_a_users_policy_that_cuts_a_fused_layer_wrongly_is_caught_and_named():
+    def check(layout):
+        case = cases.case_for(with_policy(layout), rows, squares)
+        return verification.compare_in_fp32(case, mw.Strategy(tp=2))
+
+    assert any(share.split for share in check(GATE_AND_UP).engine.shares.values())
+    with pytest.raises(MismatchError, match=r"The gradient of 0\.gate_and_up\.weight is off by"):
+        check(QUERIES)
 
 
 @pytest.mark.dist_2gpu
