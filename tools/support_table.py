@@ -37,6 +37,15 @@ SWITCHED_ON = "is_decoder", "output_router_logits"
 # Some default configs lack settings that every published checkpoint has.
 _EXPERTS = {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2}
 MISSING_SETTINGS: dict[str, dict[str, Any]] = {
+    "CohereCompassForCausalLM": {
+        "rope_parameters": {
+            "full_attention": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [24, 20, 20],
+            }
+        }
+    },
     "DbrxForCausalLM": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 8}},
     "DeepseekV2ForCausalLM": _EXPERTS,
     "Dots1ForCausalLM": _EXPERTS,

@@ -65,7 +65,8 @@ def _draw_weights(model: nn.Module) -> None:
             parameter.add_(torch.randn_like(parameter), alpha=0.1 * size)
         else:
             inputs = parameter[0].numel() if parameter.dim() == 4 else max(parameter.shape[1:])
-            parameter.normal_(std=0.5 / max(inputs, 16) ** 0.5)
+            # With twice this, some models' own rounding in fp32 exceeds what counts as equal.
+            parameter.normal_(std=0.25 / max(inputs, 16) ** 0.5)
 
 
 @torch.no_grad()
