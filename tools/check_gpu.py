@@ -1,6 +1,6 @@
 """Tests and benchmarks a wheel on a GPU machine, within a time limit and with no network.
 
-    python tools/check_gpu.py --output results               # every part
+    python tools/check_gpu.py --output results               # all but the offloading parts
     python tools/check_gpu.py --output results kernels 2-ranks
 
 Every wheel in --wheels is first installed into a temporary folder. The tests then run side by side,
@@ -25,6 +25,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-p", "no:cacheprovider"]
 SANITIZER = "compute-sanitizer"
+ON_REQUEST = "offload-6b", "largest-model"  # each needs a whole run's time
 SET_UP_SECONDS = 90
 GRACE_SECONDS = 5  # between the interrupt, which lets pytest report, and the kill
 
@@ -87,6 +88,8 @@ def plan(device: str) -> list[Stage]:
         benchmark("kernel-bandwidth", 1, "kernels", *small),
         benchmark("train-0.5b", 6, "gpu_step", *training("0.5b")),
         benchmark("train-1.5b", 7, "gpu_step", *training("1.5b")),
+        benchmark("offload-6b", 20, "offload", *training("6b")),
+        benchmark("largest-model", 20, "offload", "--largest", *training("6b")),
     ]
 
 
@@ -183,11 +186,12 @@ def main(options: argparse.Namespace) -> int:
 
 def _parse() -> argparse.Namespace:
     known = [name for stage in plan("cuda") for name in stage.parts]
+    usual = [name for name in known if name not in ON_REQUEST]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("parts", nargs="*", default=known, help=f"default: all of {', '.join(known)}")
+    add("parts", nargs="*", default=usual, help=f"any of {', '.join(known)}")
     add("--output", type=Path, required=True, help="the folder for the logs and the summary")
     add("--wheels", type=Path, default=ROOT / "dist", help="a folder; default: dist")
     add("--seconds", type=float, default=570, help="the limit for the whole run; default: 570")

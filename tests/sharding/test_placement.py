@@ -61,7 +61,10 @@ def test_each_placement_equals_one_process(placement, on_disk, tmp_path):
 @pytest.mark.parametrize("placement", ["cpu", "auto"])
 @pytest.mark.parametrize(
     ("optimizer", "plain"),
-    [(mw.HybridLamb, Lamb), (partial(torch.optim.Adagrad, eps=1e-2), None)],
+    [
+        (partial(mw.HybridLamb, lr=0.01), partial(Lamb, lr=0.01)),
+        (partial(torch.optim.Adagrad, eps=1e-2), None),
+    ],
     ids=["lamb", "adagrad"],
 )
 def test_other_optimizers_and_replicas_off_the_device(placement, optimizer, plain):

@@ -9,7 +9,7 @@ py_library(
     deps = ["//python/meshwright"],
 )
 
-PEERS = {"train_step": ["@meshwright_peers//:deepspeed"]}
+PEERS = {name: ["@meshwright_peers//:deepspeed"] for name in ("offload", "train_step")}
 
 [
     python_program(
@@ -20,6 +20,9 @@ PEERS = {"train_step": ["@meshwright_peers//:deepspeed"]}
     )
     for name in [file.removesuffix(".py") for file in glob(
         ["*.py"],
-        exclude = ["timing.py"],
+        exclude = [
+            "shapes.py",
+            "timing.py",
+        ],
     )]
 ]

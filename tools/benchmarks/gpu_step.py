@@ -29,25 +29,13 @@ from torch.nn.utils import clip_grad_norm_
 from transformers import PreTrainedModel, Qwen2Config, Qwen2ForCausalLM
 
 import meshwright as mw
+from tools.benchmarks.shapes import SHAPES, settings_of
 from tools.benchmarks.training.workload import ADAMW, CLIP_GRAD_NORM, Batch
 
 Step = Callable[[list[Batch]], float]
 """Trains on micro-batches and returns their loss, which waits for the GPU."""
 
 _GIB = 2**30
-_SIZES = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-MODELS = {
-    "0.5b": (896, 4864, 24, 14, 2, 151936),
-    "1.5b": (1536, 8960, 28, 12, 2, 151936),
-    "tiny": (64, 128, 2, 4, 2, 512),
-}
 
 
 def stock(model: PreTrainedModel, *, liger: bool = False, compiled: str | None = None) -> Step:
@@ -112,8 +100,7 @@ class Result:
 def measure(name: str, options: argparse.Namespace) -> Result:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # standard output is for the table alone
     torch.manual_seed(0)
-    sizes = dict(zip(_SIZES, MODELS[options.model], strict=True))
-    config = Qwen2Config(**sizes, tie_word_embeddings=True, use_cache=False)
+    config = Qwen2Config(**settings_of(options.model))
     shape = max(3, *options.microbatches), options.rows, options.seq_len
     with torch.device(options.device):
         model = Qwen2ForCausalLM(config).train()
@@ -200,7 +187,7 @@ def _parse() -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("--model", choices=MODELS, default="0.5b")
+    add("--model", choices=SHAPES, default="0.5b")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     usual = [name for name in CONTENDERS if name != "compile-whole"]  # it takes minutes to compile
     add("--contenders", nargs="+", choices=CONTENDERS, default=usual)

@@ -15,8 +15,10 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.optim.lr_scheduler import LRScheduler
 
+from meshwright import tensor_parallel
 from meshwright.engine.results import StepResult
 from meshwright.errors import UnsupportedError
 from meshwright.mesh import Grid
@@ -74,9 +76,11 @@ class Update:
     def add_loss(self, loss: Tensor, weight: Tensor) -> None:
         self._loss.add(loss, weight)
 
-    def seed(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    def seed(self, loss: Node | None, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The gradient with which backward starts from a loss of this weight, and the factor
         that its results are then multiplied by."""
+        if self._grid.tensor.size > 1:
+            tensor_parallel.check_loss(loss, self.gradients.shares)
         watched = any(map(has_hooks, self.gradients.shares))
         if watched and self._grid.tensor.size > 1:
             raise UnsupportedError(
@@ -96,7 +100,7 @@ class Update:
 
     def backward(self, loss: Tensor, weight: Tensor | None, last: bool, visible: bool) -> None:
         weight = self._one if weight is None else weight
-        seed, factor = self.seed(weight)
+        seed, factor = self.seed(loss.grad_fn, weight)
         self.add_loss(loss, weight)
         with self.gradients.collecting(factor, last=last, visible=visible):
             if loss.requires_grad:
@@ -116,11 +120,11 @@ class Update:
         if self._clip is not None:
             to_mean = to_mean * (self._clip / (norm + 1e-6)).clamp(max=1)  # as clip_grad_norm_ does
         self.gradients.hide()
+        self._move_chunks()  # before the first update makes the optimizer's state
         scale = to_mean.float().masked_fill(skipped, math.nan)
         self.optimizer.step(self.gradients.portions(), scale, self._changing_weights)
         self._parameters.note_change([each.parameter for each in self.gradients.used_segments()])
         self.gradients.clear()
-        self._move_chunks()
 
         if self._scheduler is not None and not skipped:
             self._scheduler.step()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from meshwright.comm import gather_json
 from meshwright.errors import CommunicationError, UnsupportedError
@@ -35,7 +35,7 @@ class Runner(Protocol):
 
 
 class Learner(Protocol):
-    def seed(self, weight: Tensor) -> tuple[Tensor, Tensor | None]:
+    def seed(self, loss: Node | None, weight: Tensor) -> tuple[Tensor, Tensor | None]:
         """The gradient of a loss with this weight, and the factor for `collecting`."""
 
     def collecting(
@@ -153,7 +153,8 @@ class Pipeline:
         if kept.weight is None:
             factor, *gradients = message.tensors
         else:
-            seed, factor = learner.seed(kept.weight)
+            (loss,) = kept.outputs
+            seed, factor = learner.seed(loss.node if loss else None, kept.weight)
             gradients = [seed]
         pairs = zip(kept.outputs, gradients, strict=True)
         roots = [(edge, each) for edge, each in pairs if edge is not None and each is not None]
@@ -206,7 +207,7 @@ class _Guard:
 
     def __init__(self) -> None:
         self._open = False
-        self.nodes: list[Any] = []  # of autograd, which would drop them and their hooks
+        self.nodes: list[Node] = []  # or autograd would drop them and their hooks
 
     def __enter__(self) -> None:
         self._open = True

@@ -31,18 +31,19 @@ class ChunkGradient:
         self._transient, self._lane = transient, lane
         self._destinations: dict[Slot, Destination] = {}
         self._pending = Pending()
-        self.allocate()
-        self.clear()
-
-    def allocate(self) -> None:
-        chunk = self.chunk
-        if self._transient:
+        if transient:
             self._local, self.shard = None, chunk.new_shard(torch.float32)
         else:
             self._local = long_lived_zeros((chunk.size,), torch.float32, chunk.device)
             self.shard = self._local[chunk.owned]
         # Of a shard that rests on the host, taken as it passes through the device.
         self.squares: Tensor | None = None
+        self.clear()
+
+    def follow_chunk(self) -> None:
+        """Moves a transient gradient's shard to the chunk's new home."""
+        self.shard = self.chunk.new_shard(torch.float32).copy_(self.shard)
+        self.squares = None
 
     def clear(self) -> None:
         """Forgets the gradient. No memory is touched: the next contribution overwrites it."""

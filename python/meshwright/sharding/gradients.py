@@ -171,10 +171,10 @@ class Gradients:
         return self._parameters.join(runs, used)
 
     def follow(self, moved: Chunk) -> list[Segment]:
-        """Between steps, after a chunk has got another home. Returns its new segments."""
+        """After `settle`, when a chunk has got another home. Returns its new segments."""
         for each in self._chunks:
             if each.chunk is moved:
-                each.allocate()
+                each.follow_chunk()
         self._find_segments()
         pairs = zip(self._places, self.segments, strict=True)
         return [segment for (each, _), segment in pairs if each.chunk is moved]

@@ -18,7 +18,7 @@ _BUCKET_BYTES = 2**24  # small tensors travel together, up to this size
 
 
 def join(wanted: Sequence[Wanted], ranks: Transport) -> Iterator[Tensor]:
-    """Yields the wholes in order, on the ranks' device. Every rank takes all of them."""
+    """Yields the wholes in order, each in its own memory on the device. Every rank takes all."""
     bucket: list[Wanted] = []
     size = 0
     for each in wanted:
@@ -44,4 +44,4 @@ def _join_bucket(bucket: Sequence[Wanted], ranks: Transport) -> list[Tensor]:
         for box, piece in pieces:
             wholes[-1][box] = piece
     ranks.all_reduce(words)
-    return wholes
+    return wholes if len(wholes) == 1 else [whole.clone() for whole in wholes]

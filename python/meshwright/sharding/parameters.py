@@ -201,7 +201,7 @@ class Parameters:
             for each, dtype in dtypes.items()
         ]
         wholes = zip(dtypes, join(wanted, self._grid.world), strict=True)
-        return {each: whole.to("cpu", copy=True) for each, whole in wholes if keep}
+        return {each: whole.cpu() for each, whole in wholes if keep}
 
     def gather(self, parameters: Iterable[Tensor] | None = None) -> dict[Tensor, Tensor]:
         """A copy on the CPU of each whole parameter, in master precision. Every rank calls it."""

@@ -39,7 +39,7 @@ class Placer:
             saver.counts_bytes = True
 
     def moves(self) -> dict[ShardedChunk, Home]:
-        """After a step, the chunks that belong elsewhere."""
+        """After a step's backward passes, the chunks that belong elsewhere."""
         footprints = [chunk.footprint for chunk in self._chunks]
         if self._device.type == "cuda":
             peak = torch.cuda.max_memory_allocated(self._device)

@@ -1,0 +1,29 @@
+"""Finds a loss that reads a divided parameter, and so would see only this rank's slice of it."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+from meshwright.errors import UnsupportedError
+from meshwright.mesh import Share
+
+
+def check_loss(root: Node | None, shares: Mapping[Tensor, Share]) -> None:
+    """Every right way from a loss to a slice leads through a collective, which is a custom
+    function. So the search stops at those, a few nodes from its `root`."""
+    waiting, seen = [root], {root}
+    while waiting:
+        node = waiting.pop()
+        if node is None or isinstance(node, BackwardCFunction):
+            continue
+        share = shares.get(getattr(node, "variable", None))  # type: ignore[arg-type]
+        if share and share.split:
+            raise UnsupportedError(
+                f"The loss reads {share.name}, of which each tensor-parallel rank has only a "
+                "slice. Use the model's outputs, or for a penalty on weights, weight decay."
+            )
+        following = {each for each, _ in node.next_functions} - seen
+        seen |= following
+        waiting += following
