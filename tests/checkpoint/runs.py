@@ -1,6 +1,8 @@
 """Small runs to save and resume, and a way to see all of their state without a checkpoint."""
 
 import copy
+import resource
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -68,6 +70,17 @@ def on_first_rank(action):
     if world.rank == 0:
         action()
     host.barrier()
+
+
+@contextmanager
+def no_room(applies=True):
+    """The kernel refuses to let this process write more than 500 bytes to a file."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]) if applies else limits)
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def names_in(folder):

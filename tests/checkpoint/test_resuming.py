@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.mesh import current_world
+from meshwright.sharding import stores
 from meshwright.testing import spawn
 from tests.checkpoint.runs import (
     DROPOUT,
@@ -46,6 +48,8 @@ SAME_LAYOUT = {
     "bf16": (DROPOUT, adam, {"precision": "bf16", "zero": 2}),
     "fp16": (DROPOUT, adam, {"precision": "fp16", "initial_scale": 2.0**19}),
     "no masters": (DROPOUT, adam, HALF),
+    "zero 3": (DROPOUT, adam, {"precision": "bf16", "zero": 3}),
+    "on the host": (DROPOUT, adam, {"precision": "bf16", "zero": 3, "placement": "cpu"}),
     "tp": (DROPOUT, adam, {"tp": 2}),
     "pp": (DROPOUT, adam, {"pp": 2}),
     "batch norm": (layered(partial(nn.BatchNorm1d, 7)), adam, {"precision": "bf16"}),
@@ -59,15 +63,23 @@ SAME_LAYOUT = {
 }
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("name", SAME_LAYOUT)
 def test_a_resumed_run_is_bit_identical(name, tmp_path):
+    check_resuming(name, tmp_path)
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("name", ["batch norm", "nadam without masters"])
+def test_so_is_one_process_whose_dropout_draws_from_torchs_own_generator(name, tmp_path):
+    check_resuming(name, tmp_path)
+
+
+def check_resuming(name, folder):
     case, optimizer, settings = SAME_LAYOUT[name]
-    if current_world().size == 1 and name in ("tp", "pp"):
-        settings = {"recompute": True}
     engine = begin(case, optimizer, **settings)
     train(engine, case, range(2))
-    saving = engine.save_checkpoint(tmp_path, wait=False, extra={"step": 2})
+    saving = engine.save_checkpoint(folder, wait=False, extra={"step": 2})
     expected = (
         train(engine, case, range(2, 5)),
         engine.loss_scale,
@@ -78,21 +90,24 @@ def test_a_resumed_run_is_bit_identical(name, tmp_path):
     saving.result()
 
     for resumed in (begin(case, optimizer, seed=1, **settings), engine):
-        assert resumed.load_checkpoint(tmp_path) == {"step": 2}
+        assert resumed.load_checkpoint(folder) == {"step": 2}
         losses = train(resumed, case, range(2, 5))
         assert (losses, resumed.loss_scale, random.random(), np.random.rand()) == expected
         assert_equal(resumed.full_state_dict(), final)
     assert name != "fp16" or engine.loss_scale < 2.0**19, "the case should make the scale move"
 
 
+ON_HOST, AUTO = {"zero": 3, "placement": "cpu"}, {"zero": 3, "placement": "auto"}
+ON_DISK = ON_HOST | {"offload_dir": True}
 LAYOUTS = {
-    2: [{"zero": 0}, {"zero": 1}, {"zero": 2}, {"tp": 2}, {"pp": 2}],
+    1: [{}, ON_DISK, {}],
+    2: [{"tp": 2}, {"zero": 0}, {"zero": 3}, {"pp": 2}, ON_DISK, {"zero": 1}, AUTO, {"zero": 2}],
     4: [
-        {"zero": 2},
-        {"zero": 1, "zero_group_size": 2},
-        {"tp": 2, "zero": 2},
-        {"pp": 2, "zero": 0},
         {"tp": 2, "pp": 2},
+        {"zero": 1, "zero_group_size": 2},
+        {"tp": 2, **ON_HOST},
+        {"pp": 2, "zero": 0},
+        {"tp": 2, "zero": 2},
     ],
 }
 
@@ -100,11 +115,12 @@ LAYOUTS = {
 def hand_over(layouts, folder, source=None):
     """Each layout resumes from the one before it, and must go on as that one did."""
     for number, layout in enumerate(layouts):
-        engine = begin(GPT2, seed=number, **layout)
-        step = 0
+        on_disk = {"offload_dir": str(folder)} if "offload_dir" in layout else {}
+        with mock.patch.object(stores, "SMALLEST_MAPPED", 1):
+            engine = begin(GPT2, seed=number, **layout | on_disk)
+            step = 0 if source is None else engine.load_checkpoint(source)["step"]
         if source is not None:
-            extra = engine.load_checkpoint(source)
-            step, expected = extra["step"], torch.load(source.with_suffix(".pt"))
+            expected = torch.load(source.with_suffix(".pt"))
             assert_equal(everything(engine), expected["saved"])
             assert engine.model.lm_head.weight is engine.model.transformer.wte.weight
         train(engine, GPT2, [step])
@@ -119,22 +135,19 @@ def hand_over(layouts, folder, source=None):
     return source
 
 
-@pytest.mark.ranks(2, 4)
-def test_each_layout_resumes_from_another(tmp_path):
-    layouts = LAYOUTS[current_world().size]
-    hand_over([*layouts, layouts[0]], tmp_path)
-
-
-def _in_a_job(rank, world_size, port, **arguments):
+def _save_from_a_job(rank, world_size, port, folder):
     mw.launch(rank=rank, world_size=world_size, host="localhost", port=port)
-    return hand_over(**arguments)
+    return hand_over([{"zero": 2}], folder)
 
 
-@pytest.mark.dist_4gpu
-def test_other_numbers_of_ranks_resume(tmp_path):
-    source = None
-    for ranks, layout in [(3, {"zero": 2}), (2, {"tp": 2}), (1, {}), (3, {"zero": 1})]:
-        source, *_ = spawn(_in_a_job, ranks, layouts=[layout], folder=tmp_path, source=source)
+@pytest.fixture(scope="module")
+def from_three_ranks(tmp_path_factory):
+    return spawn(_save_from_a_job, 3, folder=tmp_path_factory.mktemp("three"))[0]
+
+
+@pytest.mark.ranks(1, 2, 4)
+def test_each_layout_resumes_from_another(from_three_ranks, tmp_path):
+    hand_over(LAYOUTS[current_world().size], tmp_path, from_three_ranks)
 
 
 @pytest.mark.ranks(2)
@@ -168,6 +181,38 @@ def test_loading_drops_gradients_and_state_that_came_later(tmp_path):
     engine.load_checkpoint(tmp_path)
     assert not engine.optimizer.state
     assert train(engine, CLASSIFIER, range(2)) == expected
+
+
+@pytest.mark.ranks(2)
+def test_extra_state_comes_from_the_stage_that_has_it(tmp_path):
+    def build():
+        return nn.Sequential(*(nn.Linear(7, 7) for _ in range(3)), Counting())
+
+    case = Case(build, lambda _: {"input": torch.ones(2, 7)}, criterion=lambda out, _: out.mean())
+    engine = begin(case, pp=2)
+    if engine.stages.is_last_stage():
+        engine.model[3].calls = 5
+    engine.save_checkpoint(tmp_path / "all")
+    engine.save_model(tmp_path / "model.pt")
+    assert torch.load(tmp_path / "model.pt")["3._extra_state"] == {"calls": 5}
+    other = begin(case)
+    other.load_checkpoint(tmp_path / "all")
+    assert other.model[3].calls == 5
+
+
+@pytest.mark.ranks(2)
+def test_large_empty_and_transposed_tensors_come_back(tmp_path):
+    def build():
+        model = nn.Linear(3001, 3001)  # a rank's half is more than is written at a time
+        model.nothing = nn.Parameter(torch.empty(0, 3))
+        model.register_buffer("none", torch.empty(2, 0))
+        model.register_buffer("turned", torch.randn(3, 4).T)
+        return model
+
+    engine, other = (begin(Case(build, None), seed=seed, zero=2 * seed) for seed in (1, 0))
+    engine.save_checkpoint(tmp_path)
+    other.load_checkpoint(tmp_path)
+    assert_equal(other.full_state_dict(), engine.full_state_dict())
 
 
 @pytest.mark.ranks(2)

@@ -1,9 +1,13 @@
 """The whole model's state, in and out of an engine."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from meshwright.sharding import Parameters
+from tests.checkpoint.runs import Counting, assert_equal
 from tests.models import resnet18, stock_case, stock_model
 from tests.parity import assert_same, start
 
@@ -59,3 +63,28 @@ def test_one_name_of_a_tied_parameter_is_enough_and_the_tie_holds():
     engine.load_state_dict({name: state[name] for name in state if name != "lm_head.weight"})
     assert_same(engine.full_state_dict(), state, (0, 0))
     assert engine.model.lm_head.weight is engine.model.transformer.wte.weight
+
+
+@pytest.mark.ranks(2)
+def test_loading_gathers_nothing_unless_the_model_has_a_say_in_it():
+    def doubled(module, state, prefix, *_):
+        state[f"{prefix}weight"] = 2 * state.pop(f"{prefix}halves")
+
+    engine, state = start(resnet18(4), zero=2), resnet18(4).state_dict()
+    with mock.patch.object(Parameters, "join", side_effect=AssertionError):
+        engine.load_state_dict(state)
+    assert_same(engine.full_state_dict(), state, (0, 0))
+
+    engine.model[13].register_load_state_dict_pre_hook(doubled)
+    state["13.halves"] = state.pop("13.weight")
+    engine.load_state_dict(state)
+    assert torch.equal(engine.full_state_dict()["13.weight"], 2 * state["13.halves"])
+
+
+@pytest.mark.ranks(2)
+def test_a_state_that_does_not_fit_on_one_rank_is_loaded_on_none():
+    engine, state = start(Counting()), Counting().state_dict() | {"_extra_state": {"calls": 3}}
+    before = engine.full_state_dict()
+    with pytest.raises(RuntimeError, match=r"(?s)on rank 1.*stray"):
+        engine.load_state_dict(state | ({"stray": torch.ones(1)} if engine.dp_rank else {}))
+    assert_equal(engine.full_state_dict(), before)

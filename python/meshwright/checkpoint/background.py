@@ -17,7 +17,7 @@ from meshwright.checkpoint.shards import Part
 from meshwright.comm import Transport
 from meshwright.comm.gloo import GlooTransport
 from meshwright.mesh.world import World
-from meshwright.ops.memory import long_lived_zeros
+from meshwright.sharding.stores import Stores, page_out
 
 
 class Saving(Future[None]):
@@ -49,6 +49,7 @@ class Snapshot:
             if copy is None or (copy.shape, copy.dtype) != (values.shape, values.dtype):
                 copy = self._copies[name] = _room_for(values)
             copy.copy_(values, non_blocking=True)
+            page_out([values])
         for device in {part.values.device for part in parts.values() if part.values.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
         return {name: replace(part, values=self._copies[name]) for name, part in parts.items()}
@@ -56,9 +57,7 @@ class Snapshot:
 
 def _room_for(values: Tensor) -> Tensor:
     with torch.inference_mode(False):
-        if values.is_cuda:
-            return torch.empty(values.shape, dtype=values.dtype, device="cpu", pin_memory=True)
-        return long_lived_zeros(values.shape, values.dtype, values.device)
+        return Stores(values.device, None).zeros("host", values.shape, values.dtype, travels=True)
 
 
 class _Writer:

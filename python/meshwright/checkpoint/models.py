@@ -13,6 +13,7 @@ from meshwright.checkpoint.shards import CODES, Part, in_one_piece
 from meshwright.checkpoint.values import decode, encode
 from meshwright.mesh import Grid
 from meshwright.sharding import Parameters
+from meshwright.sharding.stores import page_out
 
 
 def runs_to_write(parameters: Parameters, grid: Grid) -> dict[Tensor, Tensor]:
@@ -38,6 +39,7 @@ def part_of(parameters: Parameters, parameter: Tensor, run: Tensor) -> Part:
 def fill_run(parameters: Parameters, parameter: Tensor, run: Tensor, source: Source) -> None:
     for box, view in parameters.pieces(parameter, run):
         fill(view, source, box)
+    page_out([run])
 
 
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:

@@ -18,6 +18,7 @@ from torch import Tensor
 from meshwright.checkpoint.values import name_of_dtype
 from meshwright.comm.transport import as_bytes
 from meshwright.mesh import Box
+from meshwright.sharding.stores import page_out
 
 BLOCK = 2**20  # bytes under one checksum
 _FLUSH = 2**24  # bytes that are handed to the disk, or taken from a GPU, at a time
@@ -58,8 +59,8 @@ def write_shards(folder: Path, rank: int, parts: Mapping[str, Part]) -> dict[str
     for name, part in sorted(parts.items(), key=lambda pair: -pair[1].values.itemsize):
         dtype = name_of_dtype(part.values.dtype)
         tensors[name] = {"shape": list(part.shape), "dtype": dtype, "pieces": []}
-        for number, piece in enumerate(part.cut(part.values)):
-            layers[number][name] = piece
+        for number, (box, piece) in enumerate(part.cut(part.values)):
+            layers[number][name] = box, piece
     files = {}
     for number, layer in layers.items():
         file_name = f"rank-{rank:05d}-{number}.safetensors"
@@ -71,6 +72,7 @@ def write_shards(folder: Path, rank: int, parts: Mapping[str, Part]) -> dict[str
                 tensors[name]["pieces"].append([file_name, writer.size, starts, list(piece.shape)])
                 for data in _bytes_of(piece):
                     writer.write(data)
+                page_out([piece])
             file.flush()
             os.fsync(file.fileno())
         files[file_name] = {"size": writer.size, "crc32": writer.checksums}

@@ -1,6 +1,5 @@
 """A model or an optimizer in one file, as plain PyTorch reads and writes it."""
 
-import os
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -140,6 +139,7 @@ def read_optimizer(
 
 
 def _write_safetensors(path: Path, contents: Mapping[str, Any]) -> None:
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     tensors, seen = {}, set()
@@ -153,8 +153,11 @@ def _write_safetensors(path: Path, contents: Mapping[str, Any]) -> None:
         storage = value.untyped_storage().data_ptr()
         tensors[name] = (value.clone() if storage in seen else value).contiguous()
         seen.add(storage)
-    mode = os.stat(path).st_mode
-    save_file(tensors, path, {"format": "pt"})
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
     path.chmod(mode)  # safetensors makes files that only their owner can read
 
 

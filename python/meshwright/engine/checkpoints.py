@@ -46,6 +46,7 @@ class Checkpoints:
 
         def prepare() -> list[Any]:
             background.raise_unreported()
+            parts.parameters.check_unchanged()
             _check_request(parts.update, keep)
             if host.rank == 0:
                 folders.check_replaceable(folder)

@@ -1,7 +1,7 @@
 """The whole model's state, under its own names, in and out of the chunks.
 
-The model's own `state_dict` and `load_state_dict` do the work, on full-precision copies that stand
-in for its parameters.
+The model's own `state_dict` and `load_state_dict` do the work, on tensors that stand in for its
+parameters. The calls that write and read single files are here too.
 """
 
 import copy
@@ -42,7 +42,9 @@ def load_state_dict(
     parameters = parts.parameters
     # A safetensors file has only one of the names of a tied parameter.
     names = list(model.named_parameters(remove_duplicate=False))
-    given = {parameter: state[name] for name, parameter in names if name in state}
+    given: dict[Tensor, Tensor] = {
+        parameter: state[name] for name, parameter in names if name in state
+    }
     tied = {name: given[parameter] for name, parameter in names if parameter in given}
     # torch's own code is shown tensors without values, and is only asked whether the state fits.
     streams = all(map(_loads_plainly, model.modules()))
@@ -65,7 +67,8 @@ def load_state_dict(
             module.set_extra_state(before)
         raise
     mismatches, copies = outcome
-    loaded = given if streams else {each: copies[each] for each in parameters.shares}
+    found = given if streams else {each: copies[each] for each in parameters.shares}
+    loaded = {each: value.reshape(parameters.shares[each].shape) for each, value in found.items()}
     read, runs = first_ranks_values(loaded, grid), parameters.runs()
     with torch.no_grad():
         for parameter in loaded:
@@ -150,7 +153,7 @@ def restore_optimizer(
 def publish_loaded(parts: Parts) -> None:
     """Follows writing to the runs. Backward through an earlier graph then raises, as in torch."""
     parts.parameters.publish()
-    torch.autograd.graph.increment_version(list(parts.parameters.shares))
+    parts.parameters.note_change(list(parts.parameters.shares))
 
 
 def is_at_home(parts: Parts, grid: Grid) -> Callable[[str], bool]:
