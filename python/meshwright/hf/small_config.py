@@ -17,7 +17,7 @@ Fields = dict[str, Any]
 VOCABULARY = 127  # a prime, which no number of ranks divides
 PATCHES = 4  # along each side of an image
 
-_HIDDEN = "hidden_size", "d_model", "n_embd", "emb_dim", "embed_dim"
+_HIDDEN = "hidden_size", "d_model", "n_embd", "emb_dim", "embed_dim", "dim"
 _HEADS = "num_attention_heads", "n_heads?", "num_heads", r"(\w+_)?attention_heads"
 _HEAD_WIDTH = r"(?!mamba|attention_).*head_dim|d_kv|d_head|dim_head|kv_channels|rotary_dim"
 # Widths that are a multiple of the hidden size, or a head's part of such a multiple.

@@ -39,11 +39,14 @@ class _Chunk(nn.Module):
         if not last:
             modules[norm] = nn.Identity()
         self.head = model.get_output_embeddings() if last else nn.Identity()
+        self._last = last
         self._input, self._autocast = "input_ids" if first else "inputs_embeds", workload.autocast
 
     def forward(self, inputs: Tensor) -> Tensor:
         with self._autocast():
-            return self.head(self.body(**{self._input: inputs}).last_hidden_state)
+            output = self.head(self.body(**{self._input: inputs}).last_hidden_state)
+        # The zero-bubble schedule detaches outputs in place, which a view such as GPT-2's refuses.
+        return output.clone() if output._is_view() and not self._last else output
 
 
 def torch_pipeline(workload: Workload, *, zero_bubble: bool) -> TrainStep:
