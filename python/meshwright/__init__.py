@@ -10,7 +10,8 @@ from meshwright.errors import CommunicationError, UnsupportedError
 from meshwright.strategy import Strategy
 
 if TYPE_CHECKING:
-    from meshwright import data, pipeline, policies, testing
+    from meshwright import checkpoint, data, pipeline, policies, testing
+    from meshwright.checkpoint import CheckpointError
     from meshwright.data import TrainState
     from meshwright.engine import Engine, ShardConfig, StepResult, get_policy, initialize
     from meshwright.loading import from_pretrained, lazy_init, materialise
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from meshwright.policies import Policy, register_policy
 
 __all__ = [
+    "CheckpointError",
     "CommunicationError",
     "Engine",
     "HybridAdam",
@@ -33,6 +35,7 @@ __all__ = [
     "Strategy",
     "TrainState",
     "UnsupportedError",
+    "checkpoint",
     "data",
     "from_pretrained",
     "get_policy",
@@ -47,6 +50,7 @@ __all__ = [
 ]
 
 _PACKAGES = {
+    "checkpoint": ("CheckpointError",),
     "data": ("TrainState",),
     "engine": ("Engine", "ShardConfig", "StepResult", "get_policy", "initialize"),
     "loading": ("from_pretrained", "lazy_init", "materialise"),

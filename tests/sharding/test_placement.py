@@ -62,7 +62,7 @@ def test_each_placement_equals_one_process(placement, on_disk, tmp_path):
 @pytest.mark.parametrize(
     ("optimizer", "plain"),
     [
-        (partial(mw.HybridLamb, lr=0.01), partial(Lamb, lr=0.01)),
+        (partial(mw.HybridLamb, lr=0.01, eps=1e-2), partial(Lamb, lr=0.01, eps=1e-2)),
         (partial(torch.optim.Adagrad, eps=1e-2), None),
     ],
     ids=["lamb", "adagrad"],

@@ -18,12 +18,14 @@ from pathlib import Path
 
 import torch
 import tyro
-from transformers import LlamaForCausalLM
+from transformers import LlamaForCausalLM, logging
 
 import meshwright as mw
 from tools.benchmarks.shapes import llama_config
 
 _GIB = 2**30
+
+logging.disable_progress_bar()
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 _HUGE_PAGE = 2**21
+_TOO_LARGE_FOR_THE_HEAP = 2**27  # bytes
 
 _libc = ctypes.CDLL(None)
 
@@ -45,3 +46,11 @@ def long_lived_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.d
     with suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE, 0, pages * _HUGE_PAGE)
     return torch.frombuffer(memory, dtype=dtype, count=size).view(shape).detach()
+
+
+def short_lived(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Room for a chunk. In the heap, small tensors would settle in the hole that a very large one
+    leaves, and the next of its kind would need as much again. So that gets a mapping of its own."""
+    if device.type == "cpu" and size * dtype.itemsize >= _TOO_LARGE_FOR_THE_HEAP:
+        return long_lived_zeros((size,), dtype, device)
+    return torch.empty(size, dtype=dtype, device=device)

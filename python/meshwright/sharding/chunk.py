@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from meshwright.mesh import REPLICA_AXIS, Grid
+from meshwright.ops.memory import short_lived
 from meshwright.optim import reconcile
 from meshwright.sharding.layout import Layout, Slot
 from meshwright.sharding.placement import Footprint, Home
@@ -90,6 +91,10 @@ class Chunk:
 class ShardedChunk(Chunk):
     """Under ZeRO-3 a rank has only its shard, wherever that rests, and no `weights`."""
 
+    _copy: Tensor | None  # on the device, of a shard that rests on the host
+    _copy_is_stale: bool
+    _update: Future[None] | None
+
     @property
     def footprint(self) -> Footprint:
         moment = 4 if self.kind.has_master else self.kind.dtype.itemsize
@@ -104,7 +109,7 @@ class ShardedChunk(Chunk):
         if self.shards.size == 1 and self.home.weights_on_device:
             whole = shard if copy is None else copy
         else:
-            whole = torch.empty(self.size, dtype=self.kind.dtype, device=self.device)
+            whole = short_lived(self.size, self.kind.dtype, self.device)
 
         def fill() -> None:
             source = shard if copy is None else copy
@@ -154,8 +159,7 @@ class ShardedChunk(Chunk):
 
     def _allocate(self) -> None:
         self.shard, self.master = self.new_shard(self.kind.dtype), self._new_master()
-        self._copy: Tensor | None = None  # of a shard that rests on the host
+        self._copy = self._update = None
         if self.home.weights_on_device and self.home.state != "device":
             self._copy = self._stores.zeros("device", (self.length,), self.kind.dtype)
-        self._update: Future[None] | None = None
         self._edited, self._copy_is_stale = False, True

@@ -16,7 +16,7 @@ from torch import Tensor
 from meshwright.comm import Lane, Pending
 from meshwright.ops import sum_squares
 from meshwright.ops.gradients import Destination
-from meshwright.ops.memory import long_lived_zeros
+from meshwright.ops.memory import long_lived_zeros, short_lived
 from meshwright.optim import Segment
 from meshwright.sharding.chunk import Chunk
 from meshwright.sharding.layout import Slot
@@ -117,9 +117,7 @@ class ChunkGradient:
     def _reopen(self) -> None:
         self.dirty = True
         if self._transient:
-            self._local = torch.empty(
-                self.chunk.size, dtype=torch.float32, device=self.chunk.device
-            )
+            self._local = short_lived(self.chunk.size, torch.float32, self.chunk.device)
         elif self.scattered:
             # The other shards' slices have gone to their owners, and must not go again.
             self._pending.wait()

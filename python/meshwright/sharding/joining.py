@@ -11,6 +11,7 @@ from torch import Tensor
 
 from meshwright.comm import Transport
 from meshwright.mesh import Box
+from meshwright.ops.memory import short_lived
 
 Wanted = tuple[torch.Size, torch.dtype, Iterable[tuple[Box, Tensor]]]  # with this rank's pieces
 
@@ -37,7 +38,7 @@ def _padded_bytes(wanted: Wanted) -> int:
 
 def _join_bucket(bucket: Sequence[Wanted], ranks: Transport) -> list[Tensor]:
     sizes = [_padded_bytes(each) // 8 for each in bucket]
-    words = torch.zeros(sum(sizes), dtype=torch.int64, device=ranks.device)
+    words = short_lived(sum(sizes), torch.int64, ranks.device).zero_()
     wholes = []
     for (shape, dtype, pieces), room in zip(bucket, words.split(sizes), strict=True):
         wholes.append(room.view(dtype)[: shape.numel()].view(shape))

@@ -45,10 +45,10 @@ class Saver:
         return saved_tensors_hooks(partial(self._pack, outer), _unpack)
 
     def _pack(self, outer: Any, tensor: Tensor) -> Unpack:
-        if place := self._places.get(id(tensor)):
-            chunk, slot = place
+        if id(tensor) in self._places:
+            owner, slot = self._places[id(tensor)]
             return partial(
-                self._regather, chunk, self.weights_version, partial(chunk.view, slot=slot)
+                self._regather, owner, self.weights_version, partial(owner.view, slot=slot)
             )
         if type(tensor) is Tensor and tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
