@@ -67,7 +67,8 @@ def refusal(capsys, *flags):
         ("--data missing.txt", "'missing.txt' is not a file or a folder"),
         ("--config missing.toml", "Cannot read the config 'missing.toml'"),
         ("--output .", "holds other files"),
-        ("--output earlier", "holds an earlier run"),
+        ("--output earlier", "such as 'metrics.jsonl'"),
+        ("--keep 0", "keep=0 must be 1 or more"),
         ("--output earlier/metrics.jsonl/run", "not a writable folder"),
     ],
 )

@@ -1,8 +1,6 @@
 """The commands, run as a user runs them."""
 
 import json
-import os
-import signal
 import subprocess
 import sys
 
@@ -11,9 +9,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.train.tiny_model import save_tiny_model
+from tools.survival.command import Command
 
 MESHWRIGHT = [sys.executable, "-m", "meshwright"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
 TEXT = "It was the best of times, it was the worst of times.\n" * 5
 STEPS = 12
 
@@ -57,23 +55,24 @@ def test_a_run_reports_every_step(two_ranks):
 
 def test_plain_transformers_opens_the_trained_model(two_ranks):
     output, _ = two_ranks
-    assert sorted(path.name for path in output.iterdir()) == ["metrics.jsonl", "model"]
+    assert sorted(path.name for path in output.glob("[!.]*")) == [
+        "checkpoints",
+        "metrics.jsonl",
+        "model",
+    ]
     model = AutoModelForCausalLM.from_pretrained(output / "model")
     ids = AutoTokenizer.from_pretrained(output / "model")(TEXT[:32], return_tensors="pt").input_ids
     with torch.no_grad():
         assert model(ids, labels=ids).loss < read_metrics(output, "loss")[0] - 1
 
 
-@pytest.mark.parametrize(
-    "launcher", [MESHWRIGHT, [*TORCHRUN, "-m", "meshwright"]], ids=["one rank", "torchrun"]
-)
-def test_the_layout_does_not_change_what_a_step_learns(two_ranks, flags, tmp_path, launcher):
-    result = run(*launcher, *flags, "--output", tmp_path, "--zero", "2")
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Saved") == 1
-    for key in ("loss", "grad_norm", "tokens"):
-        expected = read_metrics(two_ranks[0], key)
-        assert read_metrics(tmp_path, key) == pytest.approx(expected, rel=1e-3)
+def test_a_refusal_by_the_engine_is_one_line(flags, tmp_path):
+    layout = ["--nproc=3", "--pp=3", "--schedule=interleaved", "--pp-chunks=8"]
+    with Command([*flags, "--output", tmp_path / "run", *layout]) as command:
+        assert command.wait() == 1
+        (line,) = command.errors.splitlines()
+    assert "pp=3" in line
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_refusal_on_the_ranks_is_one_line(flags, tmp_path):
@@ -83,25 +82,6 @@ def test_a_refusal_on_the_ranks_is_one_line(flags, tmp_path):
     (line,) = result.stderr.splitlines()
     assert f"Cannot load the configuration of the model '{tmp_path / 'no'}'" in line
     assert not output.exists()
-
-
-def test_ctrl_c_stops_every_rank(flags, tmp_path):
-    command = [*MESHWRIGHT, *flags, "--output", tmp_path, "--nproc=2", "--steps=1000000"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        # A test runner in the background passes on that it ignores Ctrl-C.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
-        assert any(line.startswith("step 1/") for line in process.stdout)
-        os.killpg(process.pid, signal.SIGINT)
-        # The ranks share these pipes, which end only when the last of them has gone.
-        _, errors = process.communicate()
-    assert process.returncode == 130
-    assert errors == "meshwright: Interrupted. All ranks are stopped.\n"
 
 
 def test_the_doctor_finds_nothing_broken():

@@ -45,7 +45,7 @@ def test_a_right_layout_passes(folder):
     result = verify(folder, "--nproc 4 --tp 2 --pp 2 --schedule zero-bubble --precision fp16")
     assert (result.returncode, result.stderr) == (0, "")
     subjects = [line.split()[0] for line in result.stdout.splitlines()]
-    assert subjects == ["Model", "Layout", "fp32", "fp16", "This"]
+    assert subjects == ["Model", "Layout", "fp32", "Checkpoint", "fp16", "This"]
     assert "equal in the loss, 39 gradients" in result.stdout
 
 

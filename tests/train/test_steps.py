@@ -6,7 +6,7 @@ import math
 import pytest
 
 from meshwright.train.events import StepMetrics
-from meshwright.train.job import lr_factor
+from meshwright.train.steps import lr_factor
 
 
 def test_the_rate_rises_for_a_tenth_then_falls_to_a_tenth():

@@ -9,8 +9,11 @@ from meshwright.cli.arguments import Train, Verify, parse
 from meshwright.cli.display import TrainingDisplay, print_finding
 from meshwright.errors import UnsupportedError
 from meshwright.train import health, verify
-from meshwright.train.ranks import RankError, Report, describe_failure, run_ranks
+from meshwright.train.events import Started
+from meshwright.train.output import Output
+from meshwright.train.ranks import Patience, RankError, Report, describe_failure, run_ranks
 from meshwright.train.settings import TrainSettings
+from meshwright.train.signals import Interrupted
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -31,8 +34,9 @@ def main(arguments: list[str] | None = None) -> int:
         return _fail(f"This layout differs from one process. {error}", status=3)
     except RankError as error:
         return _fail(str(error))
-    except KeyboardInterrupt:
-        return _fail("Interrupted. All ranks are stopped.", status=128 + signal.SIGINT)
+    except KeyboardInterrupt as interrupt:
+        stop = interrupt if isinstance(interrupt, Interrupted) else Interrupted(signal.SIGINT)
+        return _fail(stop.message, stop.status) if rank == 0 else stop.status
     except Exception as error:
         return _fail(describe_failure(error, rank))
     return 0
@@ -44,8 +48,11 @@ def _train(settings: TrainSettings) -> None:
             _train_rank(settings, display.show)
         else:
             settings.check(settings.nproc)
+            with Output(settings.output_folder) as output:
+                output.open()  # to refuse it before the ranks take their time to start
             display.show_loading()
-            run_ranks(partial(_train_rank, settings), settings.nproc, display.show)
+            patience = Patience(lambda event: isinstance(event, Started), display.show_stopping)
+            run_ranks(partial(_train_rank, settings), settings.nproc, display.show, patience)
 
 
 def _train_rank(settings: TrainSettings, report: Report) -> None:

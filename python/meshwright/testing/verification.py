@@ -6,6 +6,7 @@ precision is then run as well, but can only be held to a coarse bound.
 
 import copy
 import math
+import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -14,7 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from meshwright.mesh import launch
+from meshwright.comm import gather_json
+from meshwright.engine import Engine
+from meshwright.mesh import ProcessGroupMesh, current_world, launch
 from meshwright.optim import HybridAdam
 from meshwright.processes import LOOPBACK
 from meshwright.strategy import Strategy
@@ -61,7 +64,7 @@ def verify(
     batch: Callable[[torch.Generator], Batch] | None = None,
     criterion: Callable[..., Any] | None = None,
 ) -> Verified:
-    """Trains `model()` on `nproc` new CPU ranks, beside one plain process.
+    """Trains `model()` on `nproc` new CPU ranks, beside one plain process. Then resumes it.
 
     The model should be small and have no dropout. `batch(generator)` makes one micro-batch; a
     transformers model needs none. Raises `MismatchError`, which names the first parameter that
@@ -78,6 +81,7 @@ def verify(
         launch_on_cpus(rank=rank, world_size=world_size, host=LOOPBACK, port=port)
         case = case_for(model(), batch, criterion)
         parity = compare_in_fp32(case, strategy)
+        compare_resumed(case, parity.engine)
         return Verified(parity.losses, parity.gradients, compare_in_half(case, strategy))
 
     return spawn(on_rank, nproc)[0]
@@ -105,6 +109,28 @@ def compare_in_fp32(case: Case, strategy: Strategy) -> Parity:
 
     ours, plain = partial(HybridAdam, **_ADAM), partial(torch.optim.AdamW, **_ADAM)
     return compare(replace(case, count=count), ours, plain, **asdict(exact))
+
+
+def compare_resumed(case: Case, engine: Engine) -> None:
+    """A new engine that loads a checkpoint of `engine` takes the same next step, bit for bit."""
+    ours = partial(HybridAdam, **_ADAM)
+    resumed = start(case.build(), ours, criterion=case.criterion, **asdict(engine.strategy))
+    microbatches = replace(case, count=lambda step, rank: 2).microbatches(2, engine.dp_rank)
+    host = ProcessGroupMesh(current_world().size).host_transport(0)
+    with tempfile.TemporaryDirectory(prefix="meshwright-verify-") as own:
+        folder = f"{gather_json(host, own)[0]}/checkpoint"
+        engine.save_checkpoint(folder)
+        resumed.load_checkpoint(folder)
+    states = []
+    for each in (resumed, engine):
+        each.train_step(microbatches)
+        state = each.full_state_dict().items()
+        states.append({name: value for name, value in state if isinstance(value, torch.Tensor)})
+    if differing := [name for name, value in states[1].items() if not value.equal(states[0][name])]:
+        raise MismatchError(
+            f"A step after saving and resuming gives another value of {differing[0]} than the "
+            "same step without. A model that keeps state outside its state dict cannot resume."
+        )
 
 
 def half_precision(strategy: Strategy) -> str:

@@ -5,8 +5,10 @@ py_library(
     srcs = glob(["**/*.py"]),
     visibility = ["//python/meshwright:__subpackages__"],
     deps = [
+        "//python/meshwright/checkpoint",
         "//python/meshwright/data",
         "//python/meshwright/engine",
+        "//python/meshwright/loading",
         "//python/meshwright/testing",
     ],
 )

@@ -1,5 +1,5 @@
-"""Jobs that run on ranks: fine-tuning (`job`), the machine's self-test (`health`), and starting
-and stopping their ranks (`ranks`).
+"""Jobs that run on ranks: fine-tuning (`job`), the checks of a layout (`verify`) and of the machine
+(`health`), and starting and stopping their ranks (`ranks`).
 
-Only `job` and `pretrained` import torch when they are imported.
+What the command line imports before it starts ranks imports no torch.
 """

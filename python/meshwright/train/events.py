@@ -18,6 +18,9 @@ class Started:
     ranks: int
     device: str
     precision: str
+    steps_done: int
+    checkpoint: Path | None  # that it resumes from
+    notes: list[str]  # on what the user may not expect
 
 
 @dataclass(frozen=True)
@@ -47,4 +50,12 @@ class Finished:
     state: TrainState
 
 
-Event = Started | StepMetrics | Finished
+@dataclass(frozen=True)
+class AlreadyFinished:
+    """An earlier run has made all the steps, and saved the model."""
+
+    model_folder: Path
+    steps: int
+
+
+Event = Started | StepMetrics | Finished | AlreadyFinished

@@ -1,5 +1,7 @@
 """Opens a causal language model and its tokenizer by name, or says why they cannot be trained."""
 
+import hashlib
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +12,9 @@ import transformers
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from meshwright.errors import UnsupportedError
+from meshwright.loading import from_pretrained, source_of
 
+_DIGESTED_PARAMETERS, _DIGESTED_VALUES = 64, 256
 _WHAT_WORKS = (
     "Give a causal language model: a name on the Hugging Face hub, such as distilbert/distilgpt2, "
     "or a folder written by save_pretrained."
@@ -50,10 +54,17 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def load_model(name: str) -> PreTrainedModel:
-    """The model in fp32, from which the engine takes its master weights, and in train mode."""
+    """The model, lazy and in train mode. It is in fp32, as the engine's master weights are.
+
+    `mw.materialise` makes an ordinary model of it.
+    """
     with _explained(name, "weights"):
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            _expand(name), dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        loaded: Any = from_pretrained(
+            transformers.AutoModelForCausalLM,
+            _expand(name),
+            dtype=torch.float32,
+            trust_remote_code=False,
+            output_loading_info=True,
         )
     model, loading = loaded
     if missing := sorted(loading["missing_keys"]):
@@ -62,6 +73,22 @@ def load_model(name: str) -> PreTrainedModel:
             f"such as {missing[0]}, which would start from random values. {_WHAT_WORKS}"
         )
     return model.train()
+
+
+def digest(name: str, model: PreTrainedModel) -> str:
+    """Tells lazy models apart, wherever they are kept, by their config and a sample of weights."""
+    config, _ = PretrainedConfig.get_config_dict(_expand(name))
+    public = {key: value for key, value in config.items() if not key.startswith("_")}
+    public.pop("transformers_version", None)
+    checksum = hashlib.sha256(json.dumps(public, sort_keys=True, default=str).encode())
+    parameters = [each for _, each in sorted(model.named_parameters()) if each.dim()]
+    for parameter in parameters[:: len(parameters) // _DIGESTED_PARAMETERS + 1]:
+        *rows, width = parameter.shape
+        box = (*(slice(0, 1) for _ in rows), slice(0, min(width, _DIGESTED_VALUES)))
+        source = source_of(parameter)
+        values = source.read([box])[0] if source else parameter.detach()[box]
+        checksum.update(values.float().numpy().tobytes())
+    return checksum.hexdigest()
 
 
 def _is_causal(config: PretrainedConfig) -> bool:
@@ -83,6 +110,8 @@ def _explained(name: str, part: str) -> Iterator[None]:
     """The hub client, transformers, safetensors and tokenizers each raise types of their own."""
     try:
         yield
+    except UnsupportedError:
+        raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         is_folder = Path(_expand(name)).is_dir()

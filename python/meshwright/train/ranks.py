@@ -17,6 +17,9 @@ from typing import Any
 
 from meshwright.errors import CommunicationError, UnsupportedError
 from meshwright.processes import LOOPBACK, exit_with_parent, reserve_port
+from meshwright.train.signals import STOPPING, Interrupted, handling, on_stop_signals
+
+START_METHOD = "spawn"
 
 Report = Callable[[Any], None]
 Job = Callable[[Report], None]
@@ -31,29 +34,65 @@ class RankError(RuntimeError):
 class _Ended:
     """A rank's last message."""
 
-    failure: str | None = None
+    failure: RankError | Interrupted | None = None
 
 
-def run_ranks(job: Job, count: int, report: Report) -> None:
+@dataclass(frozen=True)
+class Patience:
+    """For a job that, from some report on, answers SIGTERM by stopping in its own time."""
+
+    begins_with: Callable[[Any], bool]
+    announce: Callable[[], None]
+
+
+class _Stopper:
+    """Answers the signals that reach the supervisor."""
+
+    def __init__(self, ranks: dict[Connection, BaseProcess], patience: Patience | None) -> None:
+        self._ranks, self._patience = ranks, patience
+        self._is_patient = False
+        self.number: int | None = None
+
+    def see(self, event: object) -> None:
+        if self._patience is not None and self._patience.begins_with(event):
+            self._is_patient = True
+
+    def receive(self, number: int) -> None:
+        is_repeated = self.number is not None
+        if not (self._patience and self._is_patient) or (is_repeated and number == signal.SIGINT):
+            raise Interrupted(number)
+        if not is_repeated:
+            self.number = number
+            self._patience.announce()
+            next(iter(self._ranks.values())).terminate()  # which tells the others
+
+
+def run_ranks(job: Job, count: int, report: Report, patience: Patience | None = None) -> None:
     """Run `job` on `count` new processes. However this call ends, none of them outlives it."""
-    context = multiprocessing.get_context("spawn")
+    context: Any = multiprocessing.get_context(START_METHOD)
     ranks: dict[Connection, BaseProcess] = {}
-    # SIGTERM takes Ctrl-C's way out, as a KeyboardInterrupt.
-    terminable = _handling(signal.SIGTERM, signal.default_int_handler)
-    with terminable, rank_environments(count) as environments:
+    stopper = _Stopper(ranks, patience)
+
+    def pass_on(event: object) -> None:
+        stopper.see(event)
+        report(event)
+
+    with on_stop_signals(stopper.receive), rank_environments(count) as environments:
         try:
             for rank, environment in enumerate(environments):
                 receiver, sender = context.Pipe(duplex=False)
                 process = context.Process(
                     target=_run_rank, args=(job, environment, sender), name=f"Rank {rank}"
                 )
-                # Ctrl-C reaches every process of the terminal's job, and only this one should
-                # answer. An ignored signal stays ignored in a child, from its first instruction.
-                with _handling(signal.SIGINT, signal.SIG_IGN):
+                # Ctrl-C reaches every process of the terminal's job, and a Python that is starting
+                # would print a traceback. An ignored signal stays ignored in a child.
+                with handling(signal.SIGINT, signal.SIG_IGN):
                     process.start()
                     ranks[receiver] = process
                 sender.close()
-            _relay(ranks, report)
+            _relay(ranks, pass_on)
+        except Interrupted as stop:
+            raise Interrupted(stopper.number or stop.number, stop.message) from None
         finally:
             for started in ranks.values():
                 started.kill()
@@ -83,15 +122,6 @@ def describe_failure(error: Exception, rank: int) -> str:
     return f"Rank {rank} crashed:\n" + "".join(traceback.format_exception(error)).rstrip()
 
 
-@contextmanager
-def _handling(number: signal.Signals, handler: Any) -> Iterator[None]:
-    previous = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)
-
-
 def _relay(ranks: dict[Connection, BaseProcess], report: Report) -> None:
     running = dict(ranks)
     while running:
@@ -102,7 +132,7 @@ def _relay(ranks: dict[Connection, BaseProcess], report: Report) -> None:
             if not isinstance(message, _Ended):
                 report(message)
             elif message.failure:
-                raise RankError(message.failure)
+                raise message.failure
             else:
                 del running[pipe]
 
@@ -113,6 +143,9 @@ def _receive(pipe: Connection, process: BaseProcess) -> object:
     except EOFError:
         process.join()
     code = process.exitcode or 0
+    for number in STOPPING:
+        if code in (-number, Interrupted(number).status):
+            raise Interrupted(number)
     cause = f"exited with status {code}"
     if code < 0:
         cause = f"was killed by signal {-code} ({signal.strsignal(-code)})"
@@ -123,14 +156,18 @@ def _receive(pipe: Connection, process: BaseProcess) -> object:
 
 def _run_rank(job: Job, environment: dict[str, str], pipe: Connection) -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
+    for number in STOPPING:
+        signal.signal(number, signal.SIG_DFL)
     os.environ.update(environment)
     # Under the inherited "spawn", libraries' locks (tqdm's) are named semaphores, which a killed
     # rank would leave behind with a warning.
     multiprocessing.set_start_method("fork", force=True)
     try:
         job(pipe.send)
+    except Interrupted as stop:
+        pipe.send(_Ended(stop))
     except Exception as error:
-        pipe.send(_Ended(describe_failure(error, int(environment["RANK"]))))
+        pipe.send(_Ended(RankError(describe_failure(error, int(environment["RANK"])))))
     else:
         pipe.send(_Ended())
     # Stay until stopped: peers that saw this rank leave would report that in place of the cause.

@@ -1,7 +1,6 @@
 """`TrainSettings`: the one definition of the flags and TOML keys of `meshwright train`."""
 
 import math
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +9,8 @@ from meshwright.errors import UnsupportedError
 from meshwright.strategy import Strategy
 
 _SEED_LIMIT = 2**32
+_MICRO_BATCH_SIZE = 4
+_MICROBATCHES_PER_STAGE = 4  # with that many, stages idle for less than a fifth of a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,13 +24,14 @@ class TrainSettings:
     """A UTF-8 text file, a folder of them, or python-help for Python's own help text."""
 
     output: Path
-    """A new or empty folder, for metrics.jsonl and the finished model."""
+    """A folder for metrics.jsonl, checkpoints and the finished model: a new or empty one, or
+    that of a run to resume."""
 
     nproc: int = 1
     """Ranks to start on this machine. Under torchrun, leave it out."""
 
     steps: int = 60
-    """Optimizer steps."""
+    """Optimizer steps in all, with those of the run that is resumed."""
 
     seq_len: int = 128
     """Tokens in a row."""
@@ -37,8 +39,9 @@ class TrainSettings:
     batch_size: int = 8
     """Rows in a step, over all ranks."""
 
-    micro_batch_size: int = 4
-    """The most rows that a rank runs at once. Changes only speed and memory."""
+    micro_batch_size: int | None = None
+    """The most rows that a rank runs at once. Changes only speed and memory. Default: 4, or
+    fewer where that keeps a pipeline's stages busy."""
 
     lr: float = 1e-4
     """The peak learning rate, reached after a tenth of the steps."""
@@ -46,13 +49,20 @@ class TrainSettings:
     seed: int = 0
     """Seeds the order of the rows, and dropout."""
 
+    save_every: int | None = None
+    """Steps between checkpoints. Default: as many as take five minutes. The last step is saved
+    too. With 0, only a run that is stopped by Ctrl-C or SIGTERM saves one."""
+
+    keep: int = 2
+    """How many of the latest checkpoints remain."""
+
     strategy: Strategy = field(default_factory=lambda: Strategy(clip_grad_norm=1.0))
 
     def __post_init__(self) -> None:
         smallest = {"nproc": 1, "steps": 1, "seq_len": 2, "batch_size": 1, "micro_batch_size": 1}
-        for name, least in smallest.items():
-            if getattr(self, name) < least:
-                raise UnsupportedError(f"{name}={getattr(self, name)} must be {least} or more.")
+        for name, least in (smallest | {"save_every": 0, "keep": 1}).items():
+            if (value := getattr(self, name)) is not None and value < least:
+                raise UnsupportedError(f"{name}={value} must be {least} or more.")
         if not 0 <= self.lr < math.inf:
             raise UnsupportedError(f"lr={self.lr} must be finite and not negative, such as 1e-4.")
         if not 0 <= self.seed < _SEED_LIMIT:
@@ -61,6 +71,15 @@ class TrainSettings:
     @property
     def output_folder(self) -> Path:
         return self.output.expanduser()
+
+    def rows_at_once(self, dp_size: int) -> int:
+        """`micro_batch_size`, or its default."""
+        if self.micro_batch_size is not None:
+            return self.micro_batch_size
+        if self.strategy.pp == 1:
+            return _MICRO_BATCH_SIZE
+        filling = self.batch_size // (dp_size * self.strategy.pp * _MICROBATCHES_PER_STAGE)
+        return max(1, min(filling, _MICRO_BATCH_SIZE))
 
     def check(self, world_size: int) -> None:
         """Refuse what can be refused without torch, the model or reading the data."""
@@ -72,19 +91,3 @@ class TrainSettings:
         self.strategy.shard_count(self.strategy.dp_size(world_size))
         if self.data != PYTHON_HELP:
             find_files(self.data)
-        _check_output(self.output_folder)
-
-
-def _check_output(folder: Path) -> None:
-    if folder.is_dir() and any(folder.iterdir()):
-        content = "an earlier run" if (folder / "metrics.jsonl").exists() else "other files"
-        raise UnsupportedError(
-            f"The output '{folder}' holds {content}, and nothing is ever overwritten. "
-            "Give a new or empty folder."
-        )
-    existing = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
-        raise UnsupportedError(
-            f"The output '{folder}' cannot be written: '{existing}' is not a writable folder. "
-            "Give a new or empty folder elsewhere."
-        )

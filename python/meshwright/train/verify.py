@@ -68,6 +68,8 @@ def examine(settings: VerifySettings, report: Report) -> None:
     try:
         parity = verification.compare_in_fp32(case, strategy)
         tell("fp32", f"equal in the loss, {parity.gradients} gradients and two steps of Adam")
+        verification.compare_resumed(case, parity.engine)
+        tell("Checkpoint", "saved and resumed, the next step gives the same bits")
         if (error := verification.compare_in_half(case, strategy)) is not None:
             tell(
                 verification.half_precision(strategy),

@@ -1,0 +1,127 @@
+"""Decides where a run goes on, from what its output folder holds. All ranks come to one answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from meshwright.checkpoint import CheckpointError, read_extra
+from meshwright.checkpoint.manifest import NewerFormatError
+from meshwright.checkpoint.together import together
+from meshwright.comm import Transport
+from meshwright.engine import Engine
+from meshwright.errors import UnsupportedError
+from meshwright.train.output import Output
+from meshwright.train.progress import Progress
+
+Json = TypeVar("Json")
+
+
+def on_first_rank(host: Transport, output: Output, work: Callable[[], Json]) -> Json:
+    """Rank 0 alone touches the output. Its result or its error reaches all ranks."""
+    failing = f"Could not use the output '{output.folder}'"
+    result: Json = together(host, failing, lambda: work() if host.rank == 0 else None)[0]
+    return result
+
+
+@dataclass(frozen=True)
+class Resumed:
+    progress: Progress
+    checkpoint: Path | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+class Earlier:
+    """What earlier runs left. Making it refuses `start` if that would not continue them."""
+
+    def __init__(self, output: Output, host: Transport, start: Progress) -> None:
+        self._output, self._host, self._start = output, host, start
+        record = on_first_rank(host, output, output.model_record)
+        self._exported = None if record is None else Progress.from_json(record, output.model)
+        names = on_first_rank(host, output, lambda: list(map(str, output.checkpoints())))
+        self._checkpoints = list(map(Path, names))
+        if self._exported is not None:
+            start.check_continues(self._exported, output.model)
+        on_first_rank(host, output, self._check_newest)
+
+    def finished(self) -> Progress | None:
+        """That of the exported model, if it is the one that was asked for."""
+        exported = self._exported
+        if exported is None or exported.step != self._start.settings["steps"]:
+            return None
+        self._refuse_idle_adjustments(exported)
+        on_first_rank(self._host, self._output, lambda: self._output.metrics.rewind(exported.step))
+        return exported
+
+    def resume(self, engine: Engine) -> Resumed:
+        """Loads the newest checkpoint that is whole, and takes the output back to its step."""
+        output = self._output
+        checkpoint, saved, damaged = self._load_newest(engine)
+        if saved is None and self._exported is not None:
+            raise UnsupportedError(
+                f"The run in '{output.folder}' finished at step {self._exported.step}, and has no "
+                f"checkpoint to go on from. Start a new run with --model {output.model}."
+            )
+        progress = replace(self._start, state=saved.state) if saved else self._start
+        if saved is not None and saved.step == progress.settings["steps"]:
+            self._refuse_idle_adjustments(saved)
+
+        def rewind() -> list[str]:
+            output.claim()
+            notes = [
+                f"{reason} It is kept as '{output.set_aside(each)}', and an earlier one is used."
+                for each, reason in damaged.items()
+            ]
+            if lost := max(progress.step - output.metrics.rewind(progress.step), 0):
+                notes.append(f"'{output.metrics.path}' lacks {lost} of the earlier steps.")
+            return notes
+
+        notes = on_first_rank(self._host, output, rewind)
+        notes += progress.adjustments(saved or progress).values()
+        return Resumed(progress, checkpoint, notes)
+
+    def _check_newest(self) -> None:
+        """Before the model takes time and memory. Damage is left to loading, which names it."""
+        for checkpoint in self._checkpoints:
+            try:
+                extra = read_extra(checkpoint)
+            except NewerFormatError:
+                raise  # it is not damaged, and going back behind it would lose work
+            except CheckpointError:
+                continue
+            self._start.check_continues(Progress.from_json(extra, checkpoint), checkpoint)
+            return
+
+    def _load_newest(self, engine: Engine) -> tuple[Path | None, Progress | None, dict[Path, str]]:
+        errors: dict[Path, CheckpointError] = {}
+        for checkpoint in self._checkpoints:
+            try:
+                saved = Progress.from_json(engine.load_checkpoint(checkpoint), checkpoint)
+            except CheckpointError as error:
+                errors[checkpoint] = error
+            else:
+                self._start.check_continues(saved, checkpoint)
+                reasons = {each: _without_advice(error) for each, error in errors.items()}
+                return checkpoint, saved, reasons
+        if errors:
+            raise UnsupportedError(
+                f"No checkpoint in '{self._output.folder}' can be loaded, and nothing was changed. "
+                f"{_without_advice(next(iter(errors.values())))} Restore it from a copy, or give "
+                "another output to start again."
+            )
+        return None, None, {}
+
+    def _refuse_idle_adjustments(self, last: Progress) -> None:
+        if changed := sorted(self._start.adjustments(last).keys() - {"steps"}):
+            name = changed[0]
+            raise UnsupportedError(
+                f"The run in '{self._output.folder}' has made its {last.step} steps with "
+                f"{name}={last.settings[name]}, so {name}={self._start.settings[name]} would have "
+                "no effect. Ask for more steps, or give another output."
+            )
+
+
+def _without_advice(error: Exception) -> str:
+    """A refusal's last sentence says what would work."""
+    problem, stop, _ = str(error).rpartition(". ")
+    return f"{problem}." if stop else str(error)
