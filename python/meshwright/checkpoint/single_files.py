@@ -29,7 +29,7 @@ def write_file(path: Path, contents: Mapping[str, Any]) -> None:
     draft = path.with_name(f".{path.name}.saving")
     try:
         with draft.open("wb") as file:
-            if path.suffix == _SAFETENSORS:
+            if path.suffix.lower() == _SAFETENSORS:
                 _write_safetensors(draft, contents)
             else:
                 _write_torch(file, contents)
@@ -48,7 +48,7 @@ def read_file(path: Path) -> dict[str, Any]:
             "transformers model's use mw.from_pretrained."
         )
     try:
-        if path.suffix == _SAFETENSORS:
+        if path.suffix.lower() == _SAFETENSORS:
             from safetensors.torch import load_file
 
             return load_file(path)
