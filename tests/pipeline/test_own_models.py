@@ -1,9 +1,13 @@
 """Users' own modules in a pipeline: what works without a word about them, and what is refused."""
 
 import copy
+import random
+from collections import UserDict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,9 +15,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import meshwright as mw
+from meshwright.comm import gather_json
 from meshwright.mesh import current_world
 from tests.models import CLASSIFIER, Classifier, resnet18, stock_case, stock_model
-from tests.parity import Case, assert_same, check, start
+from tests.parity import Case, assert_same, check, gradients_of, plain_backward, start
 
 WIDTH = 12
 
@@ -114,6 +119,65 @@ class Steered(nn.Module):
         return x[:, :5]
 
 
+class Careless(InPlace):
+    """Changes its input, writes through a layer that returns its argument, and relies on strides."""
+
+    def __init__(self):
+        super().__init__()
+        self.same = nn.Sequential(nn.Identity(), nn.Identity())
+
+    def forward(self, x):
+        x /= 2
+        for layer in self.layers:
+            x = self.same(layer(x).t()).relu_().t().view(-1).view(-1, WIDTH)
+        return x[:, :5]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
+def test_a_careless_model(schedule):
+    plain, case = Careless(), case_of(Careless)
+    engine = start(copy.deepcopy(plain), pp=2, schedule=schedule, criterion=classify)
+    plain_backward(plain, case.microbatches(0, 0), case.plain_loss)
+    engine.forward_backward(case.microbatches(0, 0))
+    assert_same(engine.full_gradients(), gradients_of(plain))
+
+
+@pytest.mark.ranks(2)
+def test_glue_draws_the_same_numbers_in_every_chunk_from_any_generator():
+    class Drawing(InPlace):
+        def forward(self, x):
+            drawn.append((float(torch.rand(())), np.random.rand(), random.random()))
+            return super().forward(x)
+
+    drawn, batches = [], case_of(InPlace).microbatches(0, 0)[:1]
+    engine = start(Drawing(), pp=2, schedule="interleaved", criterion=classify)
+    engine.train_step(batches), drawn.clear(), engine.train_step(batches)
+    assert gather_json(engine.mesh.host_transport(0), drawn) == [[list(drawn[0])] * 2] * 2
+
+
+@pytest.mark.ranks(2)
+def test_torchs_encoder_evaluates_with_padding_in_inference_mode():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 16, dropout=0, batch_first=True)
+    plain, padding = nn.TransformerEncoder(layer, 4), torch.arange(5) >= torch.tensor([[5], [3]])
+    batch = {"src": torch.randn(2, 5, WIDTH), "src_key_padding_mask": padding}
+    engine = start(copy.deepcopy(plain), pp=2, criterion=lambda outputs, _: outputs[:, 0, 0].sum())
+    with torch.inference_mode():
+        loss = engine.eval_step([batch]).loss
+    assert loss == pytest.approx(plain(**batch)[:, 0, 0].sum().item(), rel=1e-5)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_what_a_hook_kept_from_a_dry_run_never_passes_for_a_value(frozen):
+    model, kept = InPlace(), {}
+    model.layers[0].requires_grad_(not frozen)
+    model.layers[0].register_forward_hook(lambda _, args, output: kept.update(early=output * 1))
+    engine = start(model, pp=2, criterion=lambda outputs, _: (outputs * kept["early"].sum()).sum())
+    with suppress(mw.UnsupportedError):
+        assert engine.train_step(case_of(InPlace).microbatches(0, 0)).skipped
+
+
 @pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
 def test_a_plain_sequential(schedule):
@@ -165,7 +229,7 @@ def test_a_cut_made_without_any_input_is_checked_against_the_first():
     assert not engine.train_step(batches).skipped
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, 4)
 @pytest.mark.parametrize("schedule", ["1f1b", "zero-bubble"])
 @pytest.mark.parametrize("key", ["input_ids", "labels"])
 def test_an_error_on_one_stage_is_raised_on_all_and_the_step_can_be_retried(schedule, key):
@@ -173,7 +237,7 @@ def test_an_error_on_one_stage_is_raised_on_all_and_the_step_can_be_retried(sche
     engine, fresh = (start(copy.deepcopy(model), pp=2, schedule=schedule) for _ in range(2))
     bad = batches[0] | {key: batches[0][key].clamp(min=0) + 1000}
     with pytest.raises((IndexError, RuntimeError), match=r"out of range|outside the 101"):
-        engine.train_step([*batches, bad, *batches])
+        engine.train_step(batches if engine.dp_rank else [*batches, bad, *batches])
     assert engine.train_step(batches).grad_norm == fresh.train_step(batches).grad_norm
 
 
@@ -211,7 +275,7 @@ class Counting(InPlace):
         (Moody, r"same path .* in place of layers\.1"),
         (partial(Checkpointed, True), "recompute=True"),
         (partial(Checkpointed, False), "recompute=True"),
-        (Counting, "changes its buffer calls"),
+        (Counting, "changes calls between"),
         (partial(nn.Linear, WIDTH, 5), "needs 2 chunks"),
     ],
 )
@@ -241,5 +305,7 @@ def test_misuse_is_named():
             call(**batches[0])
     with pytest.raises(mw.UnsupportedError, match=r"reads transformer\.wpe\.weight"):
         engine.train_step(batches)
-    with pytest.raises(mw.UnsupportedError, match="different inputs"):
-        engine.train_step([{key: each + engine.stages.stage for key, each in batches[0].items()}])
+    changed = UserDict({key: each + engine.stages.stage for key, each in batches[0].items()})
+    for differing in ([changed], batches[:: 1 - 2 * engine.stages.stage]):
+        with pytest.raises(mw.UnsupportedError, match="different inputs"):
+            engine.train_step(differing)

@@ -14,9 +14,11 @@ import torch
 from torch import nn
 
 import meshwright as mw
+from meshwright.mesh import current_world
 from meshwright.ops import native
 from meshwright.sharding import stores
 from meshwright.sharding.placement import Footprint, Home, bytes_on_device, place
+from meshwright.sharding.placer import Placer
 from tests.models import CLASSIFIER, stock_case
 from tests.optim.references import Lamb
 from tests.parity import assert_same, check, start
@@ -99,6 +101,18 @@ def test_auto_fills_what_a_step_leaves_of_its_budget_and_gives_way_to_larger_bat
     # Of 26, weights take 8, two gathered layers 4, activations 8 / 32 or 8, and a layer's state 3.
     assert found == [4, 4, 2, 2]
     assert_same(engine.full_state_dict(), reference.full_state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_replicas_may_place_a_chunk_differently():
+    options = {"zero": 3, "zero_group_size": 1, "placement": "auto"}
+    homes = Home("host", False), Home()
+
+    def moves(placer):
+        return {each: homes[(current_world().rank + each.number) % 2] for each in placer._chunks}
+
+    with mock.patch.object(Placer, "moves", moves):
+        check(CLASSIFIER, ADAM, clip_grad_norm=0.01, steps=3, **options)
 
 
 @pytest.mark.ranks(1)

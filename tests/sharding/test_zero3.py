@@ -138,14 +138,19 @@ def test_the_model_can_be_read_changed_and_copied_between_steps(precision, place
     engine = start(Classifier(), zero=3, precision=precision, placement=placement)
     model, batches = engine.model, CLASSIFIER.microbatches(0, 0)
     engine.train_step(batches)
-    expected, views = engine.full_state_dict(), [each.data for each in model.layers.parameters()]
+    expected, views = (
+        engine.full_state_dict(),
+        [each.data[:] for each in model.layers[0].parameters()],
+    )
+    with torch.no_grad():
+        views += [each[:] for each in model.layers[1].parameters()]
     for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
         found = copied.state_dict()
         assert_same(found, {name: expected[name].to(found[name].dtype) for name in found}, (0, 0))
 
     with torch.no_grad():
         model.out.weight.fill_(2)
-    model.rare.bias.data = torch.ones_like(model.rare.bias)
+    model.rare.bias.data.fill_(1)
     model.frozen.weight.data.zero_()
     torch._foreach_zero_(views)
     for name, value in expected.items():
@@ -155,6 +160,35 @@ def test_the_model_can_be_read_changed_and_copied_between_steps(precision, place
     assert_same(engine.full_state_dict(), expected, (0, 0))
     with pytest.raises(mw.UnsupportedError, match="before initialize"):
         model.double()
+
+
+@pytest.mark.ranks(2)
+def test_autograd_grad_through_recomputed_blocks():
+    plain, x = Classifier(), torch.randn(3, 7)
+    engine = start(copy.deepcopy(plain), zero=3, recompute=True)
+    ours = torch.autograd.grad(engine(x).sum(), [*engine.model.layers.parameters()])
+    theirs = torch.autograd.grad(plain(x).sum(), [*plain.layers.parameters()])
+    assert_same(dict(enumerate(ours)), dict(enumerate(theirs)))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("zero", [1, 3])
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("optimizer", [torch.optim.RMSprop, mw.HybridAdam])
+def test_step_hooks_see_the_weights_before_and_after_and_disturb_nothing(
+    zero, precision, optimizer
+):
+    model, batches, seen = Classifier(), CLASSIFIER.microbatches(0, 0), []
+    options = {"zero": zero, "precision": precision}
+    engine, unhooked = (start(copy.deepcopy(model), optimizer, **options) for _ in range(2))
+    weight = engine.model.out.weight
+    engine.optimizer.register_step_pre_hook(lambda *_: seen.append(weight.detach().clone()))
+    engine.optimizer.register_step_post_hook(lambda *_: seen.append(weight.detach().clone()))
+    engine.train_step(batches), unhooked.train_step(batches)
+    after = engine.full_state_dict()
+    assert_same(after, unhooked.full_state_dict(), (0, 0))
+    for found, expected in zip(seen, (model.out.weight, after["out.weight"]), strict=True):
+        assert torch.equal(found.cpu(), expected.to(found.dtype))
 
 
 @pytest.mark.ranks(2)
@@ -174,6 +208,12 @@ def test_autograds_own_checks_still_hold():
     with pytest.raises(RuntimeError, match="inplace"):
         engine.backward(engine(x).sum())
     hook.remove()
+    engine.zero_grad()
+    edited = engine(x).sum()
+    with torch.no_grad():
+        engine.model.out.weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        engine.backward(edited)
     engine.zero_grad()
     stale = engine(x).sum()
     engine.train_step(CLASSIFIER.microbatches(0, 0))

@@ -17,6 +17,9 @@ def test_a_penalty_on_a_divided_weight_and_a_hook_on_a_gradient():
     engine = start(model, tp=2, criterion=penalised)
     with pytest.raises(mw.UnsupportedError, match=r"reads model\.layers\.0\.mlp\.up_proj"):
         engine.train_step([batch])
+    model.set_attn_implementation("eager")
+    with pytest.raises(mw.UnsupportedError, match="output_attentions"):
+        engine(**batch, output_attentions=True)
     engine.backward(engine(**batch).loss + model.model.norm.weight.sum())
     model.model.norm.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
     with pytest.raises(mw.UnsupportedError, match="hook on a parameter"):

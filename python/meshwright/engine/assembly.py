@@ -35,6 +35,10 @@ class Blueprint:
     stages: PipelineStageManager
     division: tensor_parallel.Plan | None
 
+    def new_loss_scale(self) -> LossScale | None:
+        needs_one = self.precision.name == "fp16" and self.optimizer is not None
+        return LossScale(self.strategy.initial_scale or LossScale.value) if needs_one else None
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -87,7 +91,7 @@ def assemble(blueprint: Blueprint, cut: Cut | None) -> Parts:
     if cut is not None:
         pipeline = Pipeline(model, blocks, cut, blueprint.stages, forward, agenda.join)
     if parameters.gatherer is not None:
-        parameters.gatherer.start()
+        parameters.gatherer.start(model)
     return Parts(
         agenda, parameters, buffers.BufferSync(model, grid), forward, update, cut, pipeline
     )
@@ -118,9 +122,7 @@ def _prepare_update(blueprint: Blueprint, parameters: Parameters, agenda: Agenda
     optimizer = ShardedOptimizer(
         blueprint.optimizer, gradients.segments, parameters.shares, grid, strategy.offloads
     )
-    scale = None
-    if blueprint.precision.name == "fp16":
-        scale = LossScale(strategy.initial_scale or LossScale.value)
+    scale = blueprint.new_loss_scale()
     return Update(
         parameters,
         gradients,

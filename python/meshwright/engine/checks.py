@@ -99,7 +99,7 @@ def _check(
         )
     if optimizer is not None:
         check_optimizer(optimizer, model.parameters(), shards, strategy)
-    if strategy.pp > 1:
+    if strategy.pp > 1 and optimizer is not None:
         pipeline.check_model(model)
     if isinstance(scheduler, ReduceLROnPlateau):
         raise UnsupportedError(

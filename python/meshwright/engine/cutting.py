@@ -22,13 +22,13 @@ _EXAMPLE_TOKENS = 32
 
 def find_cut(model: nn.Module, stages: PipelineStageManager, example: Batch | None) -> Cut | None:
     """Without an `example` of the model's inputs, it makes one up if it can."""
-    cut = partial(pipeline.cut_model, model, find_blocks(model), stages.stage_of)
+    cut = partial(pipeline.cut_model, model, find_blocks(model), stages)
     if example is not None:
-        return cut(partial(_call, model, example))
+        return cut(partial(_call, model, example, stages.mesh.device))
     try:
         generator = torch.Generator().manual_seed(0)
         made_up = hf.example_batch(model, generator, rows=1, length=_EXAMPLE_TOKENS)
-        return None if made_up is None else cut(partial(_call, model, made_up))
+        return None if made_up is None else cut(partial(_call, model, made_up, stages.mesh.device))
     except UnsupportedError:
         raise
     except Exception:  # the model takes other inputs than its kind usually does
@@ -36,7 +36,7 @@ def find_cut(model: nn.Module, stages: PipelineStageManager, example: Batch | No
 
 
 def guess_cut(model: nn.Module, stages: PipelineStageManager) -> Cut:
-    return pipeline.cut_model(model, find_blocks(model), stages.stage_of, None)
+    return pipeline.cut_model(model, find_blocks(model), stages, None)
 
 
 def agree_on_cut(
@@ -54,12 +54,13 @@ def agree_on_cut(
     return found and Cut(**found)
 
 
-def _call(model: nn.Module, inputs: Batch) -> Any:
-    """In a dry run, which is on the CPU and takes the hooks off again."""
+def _call(model: nn.Module, inputs: Batch, device: torch.device) -> Any:
+    """In a dry run, which takes the hooks off again."""
     hf.control_caches(model)
     dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
     inputs = cast_floats(
-        tree_map_only(Tensor, Tensor.cpu, dict(inputs)), next(dtypes, torch.float32)
+        tree_map_only(Tensor, lambda each: each.to(device, copy=True), dict(inputs)),
+        next(dtypes, torch.float32),
     )
     with hf.without_caches(), torch.enable_grad():
         return model(**inputs)

@@ -49,17 +49,27 @@ class Engine:
     @property
     def loss_scale(self) -> float:
         """What fp16 losses are multiplied by before backward. 1 in other precisions."""
-        return self._parts.update.scale if self._parts.update else 1.0
+        if self._assembled is None:
+            scale = self._blueprint.new_loss_scale()
+        else:
+            scale = self._assembled.update.loss_scale if self._assembled.update else None
+        return scale.value if scale else 1.0
 
     @property
     def shares(self) -> Mapping[Tensor, Share]:
         """For each parameter: its whole shape, how tp splits it, and the stages that hold it."""
-        return self._parts.parameters.shares
+        if self._assembled is None:
+            raise UnsupportedError(
+                "This pipeline is cut in its first step. To know its shares before, pass "
+                "initialize an example_batch."
+            )
+        return self._assembled.parameters.shares
 
     @property
     def timeline(self) -> list[tuple[Action, float, float]]:
         """Under pp, when this stage's host began and ended each action of the last step."""
-        return self._parts.pipeline.timeline if self._parts.pipeline else []
+        pipeline = self._assembled.pipeline if self._assembled else None
+        return pipeline.timeline if pipeline else []
 
     def train_step(self, microbatches: Iterable[Batch], return_outputs: bool = False) -> StepResult:
         """One update on the mean loss over all targets of all ranks' micro-batches."""
@@ -72,6 +82,7 @@ class Engine:
         """The first half of `train_step`. Several calls before a `step` count as one."""
         outputs = self._accumulate(as_batches(microbatches), return_outputs, visible=True)
         self._training().gradients.settle(visible=True)
+        self._parts.parameters.release()
         return outputs
 
     def step(self) -> StepResult:
@@ -84,6 +95,7 @@ class Engine:
         parts.buffers.after_step()
         return result
 
+    @torch.inference_mode(False)
     @torch.no_grad()
     def eval_step(self, microbatches: Iterable[Batch], return_outputs: bool = False) -> EvalResult:
         """The mean loss over all ranks' micro-batches, with the model in evaluation mode."""
@@ -115,7 +127,9 @@ class Engine:
         """The model's outputs. Inputs are moved to the device and cast to the weights' type."""
         self._refuse_own_loop()
         with self._lockstep.running((args, kwargs)):
-            return self._parts.forward.call(args, kwargs, caching=not torch.is_grad_enabled())
+            outputs = self._parts.forward.call(args, kwargs, caching=not torch.is_grad_enabled())
+        self._parts.parameters.release()
+        return outputs
 
     def backward(self, loss: Tensor, *, last: bool = False) -> None:
         """Adds the gradients of `loss`. A step sums over calls and averages over ranks.
@@ -128,6 +142,7 @@ class Engine:
             raise ValueError("The loss depends on no trainable parameter, so it has no gradients.")
         update.weigh_by("ranks")
         update.backward(loss, None, last, visible=True)
+        self._parts.parameters.release()
 
     def zero_grad(self) -> None:
         """Drops the gradients gathered since the last step."""
@@ -233,6 +248,7 @@ class Engine:
     def _caught_up(self) -> Parts:
         """Comes before other collectives, since a peer may still be running the model."""
         self._parts.agenda.join()
+        self._parts.parameters.release()
         self._grid.data.lane().wait()
         return self._parts
 
@@ -244,14 +260,15 @@ class Engine:
         return parts
 
     def _before_loading(self) -> Parts:
-        parts = self._at_rest()
-        parts.forward.before_update()
-        return parts
+        self._parts.forward.before_update()
+        return self._at_rest()
 
     def _accumulate(self, batches: list[Batch], keep: bool, visible: bool) -> list[Any] | None:
         self._cut_by(next(iter(batches), None))
         update, parts = self._training(), self._parts
         update.weigh_by("targets")
+        if parts.pipeline is not None:
+            self._caught_up()
         try:
             with (
                 self._lockstep.running(batches, len(batches)) as count,

@@ -54,7 +54,10 @@ class Forward:
             if isinstance(labels, Tensor) and labels.is_floating_point():
                 kwargs = {**kwargs, "labels": labels.float()}  # they keep their digits
                 more.enter_context(WideLosses())
-            return self._model(*args, **kwargs)
+            outputs = self._model(*args, **kwargs)
+        if self._tensor.size > 1:
+            tensor_parallel.check_outputs(outputs)
+        return outputs
 
     def outputs(self, batch: Batch) -> Any:
         inputs = model_inputs(self._model, batch, self._criterion is not None)
@@ -106,7 +109,8 @@ class Forward:
         # The criterion sees what it would see in fp32 training.
         if self._precision.name != "fp32":
             outputs = cast_floats(outputs, torch.float32)
-        result = criterion(outputs, batch)
+        with self._running():
+            result = criterion(outputs, batch)
         rows = count_rows(model_inputs(self._model, batch, has_criterion=True))
         loss, weight = result if isinstance(result, tuple) else (result, rows)
         if isinstance(weight, Tensor) and not weight.is_cpu:
@@ -162,7 +166,7 @@ def as_batches(microbatches: Iterable[Batch]) -> list[Batch]:
             "A step takes a list of micro-batches, each a dict of the model's keyword arguments, "
             "such as [{'input_ids': ids, 'labels': ids}]."
         )
-    return batches
+    return [dict(each) for each in batches]  # torch looks into no other kind of mapping
 
 
 def as_scalar(loss: object) -> Tensor:

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from meshwright.comm import Transport
 from meshwright.errors import UnsupportedError
 from meshwright.mesh import Grid
-from meshwright.ops.randomness import derive_seed, draw_seed, reseed
+from meshwright.ops.randomness import derive_seed, draw_seed, reseed, reseed_all
 
 
 class Lockstep:
@@ -43,12 +43,11 @@ class Lockstep:
             seed = derive_seed(draw_seed(), self.streams_drawn, grid.data.rank)
             if grid.model_host.size > 1:
                 seed, count = self._agree(seed, _fingerprint(inputs), count)
-                # Speech models mask their inputs with these.
                 stack.callback(random.setstate, random.getstate())
                 stack.callback(np.random.set_state, np.random.get_state())
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-            reseed(seed, grid.device)
+                reseed_all(seed, grid.device)
+            else:
+                reseed(seed, grid.device)
             yield count
 
     def _agree(self, seed: int, fingerprint: int, count: int) -> tuple[int, int]:
@@ -77,9 +76,9 @@ def _fingerprint(inputs: Any) -> int:
     """Of the tensors' shapes and, where reading them waits for no GPU, of their values. The order
     of a dict's keys does not count."""
     total = 0
-    for leaf in tree_leaves(inputs):
+    for path, leaf in tree_leaves_with_path(inputs):
         if isinstance(leaf, Tensor):
-            checksum = zlib.crc32(repr(leaf.shape).encode())
+            checksum = zlib.crc32(f"{keystr(path)}{leaf.shape}".encode())
             if leaf.is_cpu and leaf.layout is torch.strided:
                 values = leaf.detach().contiguous().as_strided((leaf.numel(),), (1,))
                 checksum = zlib.crc32(values.view(torch.uint8).numpy().data, checksum)

@@ -120,6 +120,7 @@ class Update:
         if self._clip is not None:
             to_mean = to_mean * (self._clip / (norm + 1e-6)).clamp(max=1)  # as clip_grad_norm_ does
         self.gradients.hide()
+        self._parameters.put_away()
         self._move_chunks()  # before the first update makes the optimizer's state
         scale = to_mean.float().masked_fill(skipped, math.nan)
         self.optimizer.step(self.gradients.portions(), scale, self._changing_weights)
@@ -134,15 +135,13 @@ class Update:
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:
-        self._parameters.put_away()
+        self._parameters.put_away()  # whatever the optimizer's hooks have read
         yield
         for chunk in self.gradients.changed_chunks():
             chunk.share_update()
 
     def _move_chunks(self) -> None:
         moves = self._parameters.placer.moves() if self._parameters.placer else {}
-        if moves:
-            self._parameters.put_away()
         # Those that leave the device make room for those that come.
         for chunk, home in sorted(moves.items(), key=lambda move: move[1].weights_on_device):
             chunk.move(home)

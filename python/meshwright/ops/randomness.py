@@ -1,5 +1,8 @@
 """Seeds that follow from torch's generator, so that `manual_seed` and recomputation replay them."""
 
+import random
+
+import numpy as np
 import torch
 
 
@@ -17,3 +20,10 @@ def reseed(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def reseed_all(seed: int, device: torch.device) -> None:
+    """Python's and NumPy's too, with which models mask and mix their inputs."""
+    reseed(seed, device)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

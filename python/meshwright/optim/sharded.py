@@ -8,7 +8,7 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -87,6 +87,9 @@ def _require_managed(parameter: Tensor, managed: bool) -> None:
         )
 
 
+Around = Callable[[], AbstractContextManager[None]]
+
+
 class Portion(NamedTuple):
     """Segments that rest in one place."""
 
@@ -148,12 +151,12 @@ class ShardedOptimizer:
         self,
         portions: Sequence[Portion],
         gradient_scale: Tensor,
-        around: Callable[[], AbstractContextManager[None]],
+        around: Around,
     ) -> None:
         """Updates segments from their gradients times `gradient_scale`, unless that is NaN.
 
         The fused kernels decide that on the device. For other optimizers the host waits to see.
-        The weights change within `around`.
+        The weights change within `around`, and the user's step hooks run outside it.
         """
         groups = {
             parameter: number
@@ -162,21 +165,38 @@ class ShardedOptimizer:
         }
         for parameter in groups.keys() - self._parameters:
             _require_managed(parameter, managed=False)
-        try:
-            if rule := rule_of(self.optimizer):
-                # torch's step finds no gradients and does nothing. It is called for its hooks, and
-                # because schedulers watch for it. The update runs after the user's own pre-hooks.
-                hooks = self.optimizer._optimizer_step_pre_hooks
-                hooks[self._hook.id] = hooks.pop(self._hook.id)
-                update = partial(self._step_fused, rule, portions, groups, gradient_scale)
-                self._inside_step = partial(_within, around, update)
-                self.optimizer.step()
-            elif not gradient_scale.isnan():
-                self._inside_step = lambda: None
-                with around():
-                    self._step_on_views(self._by_group(_all_of(portions), groups), gradient_scale)
-        finally:
-            self._inside_step = None
+        if rule := rule_of(self.optimizer):
+            # torch's step finds no gradients and does nothing. It is called for its hooks, and
+            # because schedulers watch for it.
+            self._step_around(
+                around, partial(self._step_fused, rule, portions, groups, gradient_scale)
+            )
+        elif not gradient_scale.isnan():
+            self._step_on_views(self._by_group(_all_of(portions), groups), gradient_scale, around)
+
+    def _step_around(self, around: Around, finish: Callable[[], None]) -> None:
+        """Calls torch's step, and then `finish`, within `around` and inside the user's hooks."""
+        optimizer, depth = self.optimizer, 0  # a subclass's step may call its parent's
+
+        def enter() -> None:
+            nonlocal depth
+            if (depth := depth + 1) == 1:
+                inside.enter_context(around())
+
+        def leave(*_: object) -> None:
+            nonlocal depth
+            if (depth := depth - 1) == 0:
+                finish()
+                inside.close()
+
+        with ExitStack() as inside, optimizer.register_step_post_hook(leave) as hook:
+            optimizer._optimizer_step_pre_hooks.move_to_end(self._hook.id)
+            optimizer._optimizer_step_post_hooks.move_to_end(hook.id, last=False)
+            self._inside_step = enter
+            try:
+                optimizer.step()
+            finally:
+                self._inside_step = None
 
     def _before_step(self) -> None:
         if self._inside_step is None:
@@ -234,7 +254,7 @@ class ShardedOptimizer:
         self._grid.tensor.all_reduce(total)
         squares.copy_(total)
 
-    def _step_on_views(self, groups: list[list[Segment]], scale: Tensor) -> None:
+    def _step_on_views(self, groups: list[list[Segment]], scale: Tensor, around: Around) -> None:
         """Lends the optimizer fp32 stand-ins for its parameters, for the length of one step."""
         optimizer, state = self.optimizer, self.optimizer.state
         originals = [group["params"] for group in optimizer.param_groups]
@@ -247,13 +267,14 @@ class ShardedOptimizer:
         try:
             for group, members in zip(optimizer.param_groups, lent, strict=True):
                 group["params"] = [view for _, view in members]
-            optimizer.step()
+            self._step_around(around, partial(self._take_back, pairs))
         finally:
             state.update({each.parameter: optimizer.state[view] for each, view in pairs})
             optimizer.state = state
             for group, parameters in zip(optimizer.param_groups, originals, strict=True):
                 group["params"] = parameters
 
+    def _take_back(self, pairs: Iterable[tuple[Segment, Tensor]]) -> None:
         self._steps += 1
         for segment, view in pairs:
             if segment.copy is not None:
@@ -273,11 +294,6 @@ def _all_of(portions: Iterable[Portion]) -> list[Segment]:
     return sorted(
         (each for portion in portions for each in portion.segments), key=attrgetter("number")
     )
-
-
-def _within(context: Callable[[], AbstractContextManager[None]], work: Callable[[], None]) -> None:
-    with context():
-        work()
 
 
 def _call_each(calls: Iterable[Callable[[], None]]) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from meshwright.errors import UnsupportedError
 from meshwright.pipeline.balance import balance
+from meshwright.pipeline.stages import PipelineStageManager
 from meshwright.pipeline.trace import Call, Inside, Output, Source, Trace, trace
 from meshwright.pipeline.units import find_units
 
@@ -43,13 +43,13 @@ def check_model(model: nn.Module) -> None:
 def cut_model(
     model: nn.Module,
     blocks: Sequence[nn.Module],
-    stage_of: Sequence[int],
+    stages: PipelineStageManager,
     run: Callable[[], Any] | None,
 ) -> Cut:
-    """`stage_of` has each chunk's stage, and `run` calls the model on an example. Without one,
-    units are taken to run once each, in the order of registration."""
-    names = find_units(model, blocks)
-    found = _guess(model, names) if run is None else trace(model, names, run, torch.device("cpu"))
+    """`run` calls the model on an example. Without one, units are taken to run once each, in the
+    order of registration."""
+    names, stage_of = find_units(model, blocks), stages.stage_of
+    found = _guess(model, names) if run is None else trace(model, names, run, stages.mesh.device)
     traffic, obstacles = _possible_cuts(found)
     if len(traffic) + 1 < len(stage_of):
         reason = f", because {obstacles[0]}" if obstacles else ""

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
+from torch.utils._pytree import tree_map_only
 
 from meshwright.comm import gather_json
 from meshwright.errors import CommunicationError, UnsupportedError
@@ -69,8 +70,9 @@ class Pipeline:
     ) -> None:
         self.timeline: list[tuple[Action, float, float]] = []
         self._stages, self._runner, self._meet = stages, runner, meet
-        self._device, self._host = stages.mesh.device, stages.mesh.host_transport(stages.axis)
-        self._post = Post(stages.mesh.transport(stages.axis), self._host)
+        mesh = stages.mesh
+        self._device, self._everyone = mesh.device, mesh.host_transport(range(len(mesh.shape)))
+        self._post = Post(mesh.transport(stages.axis), mesh.host_transport(stages.axis))
         self._router = Router(model, blocks, cut, stages.stage_of, self._device)
         self._passes: dict[tuple[int, int], _Pass] = {}
         self._guard = _Guard()
@@ -87,7 +89,7 @@ class Pipeline:
         """On the stage where the model ends, each micro-batch's loss and weight. All pipelines
         follow the schedule for `count` micro-batches, so that their ranks stay in step.
 
-        If one stage raises, all stages play the schedule to its end without computing, and raise.
+        If one stage raises, its pipeline plays the schedule out without computing. All ranks raise.
         """
         stages, seed = self._stages, draw_seed()
         losses: list[tuple[Tensor, Tensor]] = []
@@ -129,10 +131,10 @@ class Pipeline:
         inputs = [each for each in message.tensors if each is not None]
         tape = Tape(leaves, {Output(*key): each for key, each in zip(keys, inputs, strict=True)})
         with self._guard:
-            route = self._router.route(batch, partial(self._runner.outputs, batch))
+            route = self._router.route(batch, lambda: self._runner.outputs(_copy_of(batch)))
             seed = derive_seed(seed, action.microbatch)
             replay = Replay(route, action.chunk, tape, seed, self._device)
-            ending = replay.run(partial(self._runner.loss, batch))
+            ending = replay.run(lambda: self._runner.loss(_copy_of(batch)))
         outputs, weight = list(replay.tape.tensors.values()), None
         if ending is not None:
             outputs, weight = [ending[0]], ending[1]
@@ -193,13 +195,13 @@ class Pipeline:
             isinstance(failure, UnsupportedError),
             f"{type(failure).__name__}: {failure}",
         ]
-        reports = gather_json(self._host, report)
+        reports = gather_json(self._everyone, report)
         if any(reports):
             self._router.forget()  # the model or its config may have been changed
         if failure is not None:
             raise failure
-        for stage, (refused, text) in ((at, each) for at, each in enumerate(reports) if each):
-            raise (UnsupportedError if refused else RuntimeError)(f"Stage {stage} raised {text}")
+        for rank, (refused, text) in ((at, each) for at, each in enumerate(reports) if each):
+            raise (UnsupportedError if refused else RuntimeError)(f"Rank {rank} raised {text}")
 
 
 class _Guard:
@@ -226,8 +228,14 @@ class _Guard:
         return _Guard, ()
 
 
+def _copy_of(batch: Batch) -> Batch:
+    """A model may change its inputs in place, and here it runs on them more than once."""
+    return tree_map_only(Tensor, Tensor.clone, batch)
+
+
 def _refuse_gradient(name: str, *_: object) -> None:
     raise UnsupportedError(
         f"The loss reads {name}, which another stage of the pipeline holds. A criterion can use "
-        "the model's outputs, but not its parameters. For a penalty on those, use weight decay."
+        "the model's outputs, but not its parameters or what hooks collect. For a penalty on "
+        "weights, use weight decay."
     )

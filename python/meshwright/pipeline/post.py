@@ -39,7 +39,8 @@ class Post:
         self._host.send(torch.frombuffer(header, dtype=torch.uint8), stage)
         for tensor in message.tensors:
             if tensor is not None:
-                self._device.send(tensor.detach().to(self._device.device).contiguous(), stage)
+                stored = tensor.detach().to(self._device.device).permute(_order_of(tensor))
+                self._device.send(stored.contiguous(), stage)
 
     def receive(self, stage: int, action: Action) -> Message:
         """The input of this stage's `action`, which that stage sends."""
@@ -53,14 +54,24 @@ class Post:
             self._arrived[Action(*purpose)] = Message(note, tensors, failed)
         return self._arrived.pop(action)
 
-    def _receive_tensor(self, stage: int, dtype: str, shape: list[int], trains: bool) -> Tensor:
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=self._device.device)
-        self._device.receive(tensor, stage)
+    def _receive_tensor(
+        self, stage: int, dtype: str, shape: list[int], order: list[int], trains: bool
+    ) -> Tensor:
+        settings: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": self._device.device}
+        tensor = torch.empty_permuted(shape, order, **settings)
+        self._device.receive(tensor.permute(order), stage)
         return tensor.requires_grad_(trains)
 
 
-def _form_of(tensor: Tensor) -> tuple[str, tuple[int, ...], bool]:
-    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.requires_grad
+def _form_of(tensor: Tensor) -> list[object]:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return [dtype, tensor.shape, _order_of(tensor), tensor.requires_grad]
+
+
+def _order_of(tensor: Tensor) -> list[int]:
+    """Its dims as they lie in memory, on which the model's later views may rely."""
+    dims = list(range(tensor.dim()))
+    return dims if 0 in tensor.stride() else sorted(dims, key=tensor.stride, reverse=True)
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from meshwright import hf
 from meshwright.errors import UnsupportedError
 from meshwright.ops import lazy_logits
 from meshwright.ops.memory import placeholder
-from meshwright.ops.randomness import derive_seed, reseed
+from meshwright.ops.randomness import derive_seed, reseed_all
 from meshwright.pipeline import units
 from meshwright.pipeline.routes import Route
 from meshwright.pipeline.trace import PLAIN_VALUES, Call, Output
@@ -69,7 +69,7 @@ class Replay:
         """What `forward` returns, if this is the last chunk. Otherwise `tape` is the result."""
         if self._start == self._stop and not self._is_last:
             return None
-        reseed(self._seed, self._device)
+        reseed_all(self._seed, self._device)
         try:
             with units.intercepting(self._route.watched, self._handle):
                 result = forward()
@@ -100,7 +100,7 @@ class Replay:
         if self._index == self._stop and not self._is_last:
             raise _ChunkEnded
         # Glue then draws the same random numbers on every stage, whichever units have really run.
-        reseed(derive_seed(self._seed, self._index), self._device)
+        reseed_all(derive_seed(self._seed, self._index), self._device)
         return result
 
     def _record(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -129,14 +129,26 @@ class Replay:
                 key = Output(self._index, number)
                 tensor = self._given.tensors.get(key)
                 if tensor is None:
-                    tensor = placeholder(leaf[1], getattr(torch, leaf[0]), self._device)
-                leaves[number] = tensor.clone() if key in self._route.overwritten else tensor
+                    tensor = self._missing(call, getattr(torch, leaf[0])).expand(leaf[1])
+                overwritten = key in self._route.overwritten
+                leaves[number] = tensor.clone() if overwritten else tensor.view_as(tensor)
         assert call.structure is not None
         result, stashed = tree_unflatten(leaves, call.structure)
         for stash, values in zip(call.stashes, stashed, strict=True):
             container = stash.container(args, kwargs)
             stash.write(container, len(container), values)
         return result
+
+    def _missing(self, call: Call, dtype: torch.dtype) -> Tensor:
+        """A NaN, to which no gradient may come."""
+
+        def refuse(_: Tensor) -> None:
+            raise PathError(f"has a loss that reads an unexpected output of {call.name}")
+
+        nan = placeholder((), dtype, self._device).detach()
+        if torch.is_grad_enabled() and nan.is_floating_point():
+            nan.requires_grad_().register_hook(refuse)
+        return nan
 
     def _is_read_later(self, key: Output) -> bool:
         return not self._is_last and self._route.last_reads.get(key, -1) >= self._stop

@@ -19,6 +19,7 @@ from meshwright.pipeline.trace import Call, Output, Trace, trace
 from meshwright.pipeline.units import find_units
 
 _ADVICE = "Pass initialize an example_batch like this micro-batch, or use pp=1."
+_LARGEST_CHOICE = 128  # a larger number is taken for a size, and not for a flag or a layer
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Router:
 
     def route(self, batch: Mapping[str, Any], run: Callable[[], Any]) -> Route:
         """`run` calls the model on `batch`."""
-        inputs = tuple((key, *map(_kind_of, tree_leaves(batch[key])[:1])) for key in batch)
+        inputs = frozenset((key, *_kinds_of(value)) for key, value in batch.items())
         modes = self._model.training, torch.is_grad_enabled()
         kind = inputs, modes, frozenset(unit for unit in self._outermost if unit.training)
         if kind not in self._routes:
@@ -99,7 +100,15 @@ class Router:
         return chunks[1:]
 
 
+def _kinds_of(value: object) -> list[object]:
+    """A list of strings, such as the rows' names, is data."""
+    leaves = tree_leaves(value)
+    is_data = isinstance(value, list) and any(isinstance(each, str) for each in leaves)
+    return [] if is_data else list(dict.fromkeys(map(_kind_of, leaves)))
+
+
 def _kind_of(value: object) -> object:
     if isinstance(value, Tensor):
         return value.dtype, value.dim()
-    return value if isinstance(value, bool) else type(value)
+    is_choice = isinstance(value, str) or (isinstance(value, int) and abs(value) <= _LARGEST_CHOICE)
+    return (type(value), value) if is_choice else type(value)

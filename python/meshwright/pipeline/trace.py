@@ -70,22 +70,19 @@ def trace(
     model: nn.Module, names: Mapping[nn.Module, str], run: Callable[[], Any], device: torch.device
 ) -> Trace:
     """`run` calls the model and returns its outputs. `names` has its units."""
-    tracer = _Tracer(names)
     with dry_run.without_weights(model, device):
-        for number, parameter in enumerate(model.parameters()):
-            tracer.mark(parameter, {number})
-        buffers = {name: _mark_of(model.get_buffer(name)) for name in _saved_buffers(model)}
-        with tracer, units.intercepting(names, tracer.record):
-            outputs = run()
-        tracer.trace.results |= tracer.sources(_tensors_in(outputs, set()))
-        called = tuple(f"{call.name}." for call in tracer.trace.calls)
-        for name, mark in buffers.items():
-            if not name.startswith(called) and _mark_of(model.get_buffer(name)) != mark:
+        before = _counters(model)
+        found = _Tracer(names).run(model, run)
+        called = tuple(f"{call.name}." for call in found.calls)
+        after = _counters(model)
+        if _changes(before, after, called):  # a cache, perhaps, which is filled only once
+            _Tracer(names).run(model, run)
+            if changed := _changes(after, _counters(model), called):
                 raise UnsupportedError(
-                    f"The model changes its buffer {name} between its layers, in code that every "
-                    "stage of a pipeline runs. Move the buffer into a layer, or use pp=1."
+                    f"The model changes {changed[0]} between its layers, in code that every stage "
+                    "of a pipeline runs. Move that into a layer, or use pp=1."
                 )
-    return tracer.trace
+    return found
 
 
 class _Tracer(TorchDispatchMode):
@@ -93,23 +90,35 @@ class _Tracer(TorchDispatchMode):
         super().__init__()
         self.trace, self._names = Trace(), names
         self._sources: weakref.WeakKeyDictionary[Any, set[Source]] = weakref.WeakKeyDictionary()
-        self._outputs: weakref.WeakKeyDictionary[Any, Output] = weakref.WeakKeyDictionary()
+        self._outputs: weakref.WeakKeyDictionary[Any, set[Output]] = weakref.WeakKeyDictionary()
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
         self._running: Call | None = None
         self._checkpoint: object = None
+
+    def run(self, model: nn.Module, run: Callable[[], Any]) -> Trace:
+        for number, parameter in enumerate(model.parameters()):
+            self.mark(parameter, {number})
+        with self, units.intercepting(self._names, self.record):
+            outputs = run()
+        self.trace.results |= self.sources(_tensors_in(outputs, set()))
+        # What a hook has kept must not pass for a real value. These bytes are NaN in every type.
+        for storage in self._made:
+            storage.fill_(0xFF)
+        return self.trace
 
     def mark(self, tensor: Tensor, sources: set[Source]) -> None:
         if tensor.layout is torch.strided:
             self._sources.setdefault(tensor.untyped_storage(), set()).update(sources)
 
     def sources(self, leaves: Iterable[Any]) -> set[Source]:
-        dense = (
-            each for each in leaves if isinstance(each, Tensor) and each.layout is torch.strided
+        return set().union(
+            *(self._sources.get(each.untyped_storage(), ()) for each in _dense(leaves))
         )
-        return set().union(*(self._sources.get(each.untyped_storage(), ()) for each in dense))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        sources = self.sources(tree_leaves((args, kwargs)))
+        inputs = tree_leaves((args, kwargs))
+        sources = self.sources(inputs)
         name = func.overloadpacket.__name__
         if not sources or name.startswith("new_") or name.endswith("_like"):  # these read no value
             return func(*args, **kwargs)
@@ -118,17 +127,20 @@ class _Tracer(TorchDispatchMode):
         if self._running is not None:
             self._running.reads |= sources
             self._running.cost += dry_run.cost_of(func, args, outputs)
+            if name.startswith("nll_loss"):  # the last stage counts the targets of the first loss
+                self._running.obstacle = f"{self._running.name} computes a loss of its own"
             sources = {Inside(len(self.trace.calls) - 1)}
         elif not all(map(dry_run.is_inexact, tree_leaves(result))):  # an index, a mask, a number
             self.trace.steering |= sources
         written = dry_run.written_by(func, args, kwargs)
         for tensor in written:
-            if (output := self._outputs.get(tensor.untyped_storage())) is not None:
-                self.trace.overwritten.add(output)
-        for tensor in (*outputs, *written):
-            is_alias = func.is_view and tensor.untyped_storage() is args[0].untyped_storage()
-            if not is_alias:
+            self.trace.overwritten |= self._outputs.get(tensor.untyped_storage(), set())
+            self.mark(tensor, sources)
+        given = {each.untyped_storage() for each in _dense(inputs)}
+        for tensor in _dense(outputs):
+            if tensor.untyped_storage() not in given:
                 self.mark(tensor, sources)
+                self._made.add(tensor.untyped_storage())
         return result
 
     def record(self, unit: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -176,9 +188,10 @@ class _Tracer(TorchDispatchMode):
         output = Output(len(self.trace.calls) - 1, len(call.sizes))
         call.sizes.append(leaf.numel() if isinstance(leaf, Tensor) else 0)
         if isinstance(leaf, Tensor) and leaf.layout is torch.strided:
+            aliases = self._outputs.get(leaf.untyped_storage(), set())
             leaf = leaf.clone()
             self._sources[leaf.untyped_storage()] = {output}
-            self._outputs[leaf.untyped_storage()] = output
+            self._outputs[leaf.untyped_storage()] = {output, *aliases}
             if not leaf.is_floating_point():  # no NaN could stand for it
                 self.trace.steering.add(output)
         elif not isinstance(leaf, PLAIN_VALUES):
@@ -204,13 +217,28 @@ class _Tracer(TorchDispatchMode):
             )
 
 
-def _saved_buffers(model: nn.Module) -> Iterator[str]:
+def _dense(leaves: Iterable[Any]) -> Iterator[Tensor]:
+    return (each for each in leaves if isinstance(each, Tensor) and each.layout is torch.strided)
+
+
+def _counters(model: nn.Module) -> dict[str, object]:
+    """The modules' numbers, and for their saved buffers what changes when one is written."""
+    found: dict[str, object] = {}
     for path, module in model.named_modules():
-        yield from (f"{path}.{name}".lstrip(".") for name in units.saved_buffers(module))
+        own = {name: each for name, each in vars(module).items() if type(each) in (int, float)}
+        for name in units.saved_buffers(module):
+            buffer = module.get_buffer(name)
+            own[name] = id(buffer), buffer._version
+        found |= {f"{path}.{name}".lstrip("."): each for name, each in own.items()}
+    return found
 
 
-def _mark_of(buffer: Tensor) -> tuple[int, int]:
-    return id(buffer), buffer._version
+def _changes(
+    before: dict[str, object], after: dict[str, object], called: tuple[str, ...]
+) -> list[str]:
+    return [
+        name for name in after if before.get(name) != after[name] and not name.startswith(called)
+    ]
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.backends import mha
 
 from meshwright import hf
 
@@ -58,9 +59,13 @@ def intercepting(units: Iterable[nn.Module], handler: Handler) -> Iterator[None]
 
     for unit in units:
         vars(unit)["_call_impl"] = partial(intercept, unit)
+    # torch's encoder has a path for inference whose nested tensors cannot be sent.
+    had_fast_path = mha.get_fastpath_enabled()
+    mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
+        mha.set_fastpath_enabled(had_fast_path)
         for unit in units:
             del vars(unit)["_call_impl"]
 

@@ -68,6 +68,13 @@ class ChunkGradient:
         number, offset = slot.share.number, chunk.owned_offset(slot)
         return Segment(slot.parameter, weight, gradient, copy, number, offset, chunk.new_state)
 
+    def to_measure(self, shard: Tensor, slot: Slot) -> Tensor:
+        """This rank's part of the norm's work, which the replicas of a shard divide."""
+        replicas = self.chunk.replicas
+        return (
+            self.chunk.owned_part(shard, slot).view(-1).tensor_split(replicas.size)[replicas.rank]
+        )
+
     def open(self, slot: Slot) -> Destination:
         """Where to add to the gradient of `slot`."""
         if not self.dirty:
@@ -107,7 +114,7 @@ class ChunkGradient:
         def through_device() -> None:
             staged = torch.empty_like(shard, device=chunk.device)
             work(staged.copy_(shard, non_blocking=True) if reads else staged)
-            parts = [chunk.owned_part(staged, slot) for slot in chunk.slots]
+            parts = [self.to_measure(staged, slot) for slot in chunk.slots]
             self.squares = sum_squares(parts, chunk.device)
             shard.copy_(staged, non_blocking=True)
 

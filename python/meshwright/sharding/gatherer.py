@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from operator import gt
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from meshwright.comm import Lane, Pending
 from meshwright.sharding.agenda import Agenda
 from meshwright.sharding.chunk import ShardedChunk
-from meshwright.sharding.on_demand import adopt
+from meshwright.sharding.on_demand import adopt, gather_before_calls
 from meshwright.sharding.saved import Saver
 
 _GATHERED_AT_ONCE = 2
@@ -67,19 +67,20 @@ class Gatherer:
         self._absent = {key: slot.parameter.data for key, (_, slot) in self._places.items()}
         self.saver = Saver(self._whole_of, self._places)
 
-    def start(self) -> None:
+    def start(self, model: nn.Module) -> None:
         """From now on the parameters, which are placeholders, gather themselves."""
         for _, slot in self._places.values():
             adopt(slot.parameter, self)
+        gather_before_calls(model)
 
     def saving(self) -> AbstractContextManager[None]:
         return self.saver.hooks()
 
-    def supply(self, parameters: list[Tensor], lent: bool) -> None:
-        units = list(dict.fromkeys(self._places[id(each)][0].kind.unit for each in parameters))
-        self._use(units)
-        for unit in units:
-            self._gathered[unit].lent |= lent
+    def supply(self, parameters: list[Tensor]) -> None:
+        self._use(list(dict.fromkeys(map(self._unit_of, parameters))))
+
+    def lend(self, parameter: Tensor) -> None:
+        self._gathered[self._unit_of(parameter)].lent = True
 
     def release_all(self) -> None:
         """Comes before the shards are read or changed."""
@@ -88,6 +89,9 @@ class Gatherer:
         for unit in list(self._on_loan):
             self._on_loan.pop(unit).write_back()
         self._recent = None, None
+
+    def _unit_of(self, parameter: Tensor) -> int:
+        return self._places[id(parameter)][0].kind.unit
 
     def _use(self, units: list[int]) -> None:
         if units == [self._recent[1]]:
@@ -103,6 +107,7 @@ class Gatherer:
                 self._fetch(follower, keep=units)
 
     def _fetch(self, unit: int, keep: list[int]) -> None:
+        """`keep` has the units that are in use."""
         if unit in self._gathered:
             self._gathered[unit] = self._gathered.pop(unit)
             return
@@ -117,7 +122,7 @@ class Gatherer:
             return
         self._wanted = unit
         try:
-            self._agenda.request(self._services[unit], self._units[unit][0].number)
+            self._agenda.request(self._services[unit], self._units[keep[0]][0].number)
         finally:
             self._wanted = None
 
@@ -134,6 +139,8 @@ class Gatherer:
             self._gathered[unit] = _Gathered(
                 dict(zip(self._units[unit], wholes, strict=True)), pending
             )
+        else:
+            pending.wait()  # or those that it only serves would pile up
 
     def _attach(self, unit: int) -> None:
         gathered = self._gathered[unit]

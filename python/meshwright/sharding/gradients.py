@@ -1,18 +1,19 @@
 """Collects the gradients of all chunks and sums them over ranks.
 
-Where summing overlaps backward, or frees memory, a chunk is scattered as soon as it seems complete.
+Where summing overlaps backward, or frees memory, a chunk is scattered as soon as it is complete.
 `settle` does whatever is left.
 """
 
 import weakref
 from array import array
-from collections import Counter, deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from meshwright.comm import Pending
 from meshwright.errors import UnsupportedError
@@ -58,22 +59,21 @@ class Gradients:
         self._placeholders, self._visible = Placeholders(), True
         self.from_outside = False  # whether some gradient came from a backward that is not ours
         self._in_flight: deque[Pending] = deque()
-        # A chunk seems complete once autograd has visited as many of its parameters as in any
-        # earlier backward. That allows for unused parameters and for repeated visits.
-        self._visits: Counter[ChunkGradient] = Counter()
-        self._expected: Counter[ChunkGradient] = Counter()
+        # For each of autograd's passes and each chunk, how many parameters it has yet to visit.
+        self._visits_left: dict[tuple[int, ChunkGradient], int] = {}
 
         # Autograd's nodes hold the hooks, where Python's collector could not break a cycle.
         weak_self = weakref.proxy(self)
-        self._openers, self._nodes = {}, []
-        for index, (_, slot) in enumerate(self._places):
+        self._openers = {}
+        self._nodes: defaultdict[ChunkGradient, list[Node]] = defaultdict(list)
+        for index, (chunk, slot) in enumerate(self._places):
             self._openers[id(slot.parameter)] = partial(Gradients._open, weak_self, index)
             node = torch.autograd.graph.get_gradient_edge(slot.parameter).node
             before = node.register_prehook(partial(Gradients._make_way, weak_self, index))
             after = node.register_hook(partial(Gradients._visit, weak_self, index))
             for hook in (before, after):
                 weakref.finalize(self, hook.remove)
-            self._nodes.append(node)
+            self._nodes[chunk].append(node)
         weakref.finalize(self, self._placeholders.hide_all)
 
     @contextmanager
@@ -93,7 +93,7 @@ class Gradients:
             )
         self._eager = not partial and (self._transient or (last and self._lane.overlaps))
         self._factor, self._in_backward, self._visible = factor, True, visible
-        self._visits.clear()
+        self._visits_left.clear()
         self._agenda.begin_pass(backward=True)
         try:
             with delivering_to(self._openers):
@@ -103,7 +103,6 @@ class Gradients:
         finally:
             self._factor, self._visible = None, True
             self._in_backward = self._eager = False
-        self._expected |= self._visits
 
     def settle(self, visible: bool) -> None:
         """Leaves each shard with the sum over all ranks. Every rank calls it."""
@@ -159,7 +158,7 @@ class Gradients:
     def sum_squares(self) -> Tensor:
         """After `settle`, this rank's term of the squared norm."""
         parts = [part for number, part in self._measured.items() if number in self._used]
-        counted = (each for each in self._chunks if each.scattered and not each.chunk.replicas.rank)
+        counted = (each for each in self._chunks if each.scattered)
         offloaded = (each.squares for each in counted if each.squares is not None)
         return sum(offloaded, sum_squares(parts, self._grid.device))
 
@@ -181,12 +180,10 @@ class Gradients:
 
     def _find_segments(self) -> None:
         self.segments = [chunk.segment(slot) for chunk, slot in self._places]
-        # The replicas of a shard divide the work of measuring it.
         self._measured = {
-            each.number: each.gradient.view(-1).tensor_split(replicas.size)[replicas.rank]
-            for each, (chunk, _) in zip(self.segments, self._places, strict=True)
-            if chunk.chunk.home.state == "device"
-            for replicas in [chunk.chunk.replicas]
+            slot.share.number: each.to_measure(each.shard, slot)
+            for each, slot in self._places
+            if each.chunk.home.state == "device"
         }
 
     def _current_stream(self) -> torch.cuda.Stream | None:
@@ -240,9 +237,19 @@ class Gradients:
             self._open(index).add(gradient.to_dense())
         if self._visible and slot.share.number in self._used:
             self._placeholders.show(slot.parameter)
-        self._visits[chunk] += 1
-        if self._eager and self._visits[chunk] == (self._expected[chunk] or len(chunk.chunk.slots)):
+        if self._eager and self._is_last_visit(chunk):
             self._send_off(chunk)
+
+    def _is_last_visit(self, chunk: ChunkGradient) -> bool:
+        """Autograd knows which parameters its pass will reach. A reentrant checkpoint starts a
+        pass of its own, so under one a chunk may be sent in several goes."""
+        key = torch._C._current_graph_task_id(), chunk
+        if key not in self._visits_left:
+            self._visits_left[key] = sum(
+                map(torch._C._will_engine_execute_node, self._nodes[chunk])
+            )
+        self._visits_left[key] -= 1
+        return self._visits_left[key] == 0
 
     def _send_off(self, chunk: ChunkGradient) -> None:
         if chunk.dirty:

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshwright.errors import UnsupportedError
 from meshwright.ops import native
@@ -22,13 +24,15 @@ _METADATA = METADATA | {
     *("register_hook", "register_post_accumulate_grad_hook"),
     *("_backward_hooks", "_post_accumulate_grad_hooks"),
 }
-# After these, changes in place no longer show in the parameter's version.
-_ESCAPES = frozenset(["data", "detach", "numpy", "untyped_storage"])
+_ALIASES = frozenset(["data", "detach", "numpy", "untyped_storage"])
 
 
 class Supplier(Protocol):
-    def supply(self, parameters: list[Tensor], lent: bool) -> None:
-        """Makes them hold their values. If `lent`, those may be changed behind its back."""
+    def supply(self, parameters: list[Tensor]) -> None:
+        """Makes them hold their values."""
+
+    def lend(self, parameter: Tensor) -> None:
+        """Says that its values may now be changed through another tensor."""
 
     def saving(self) -> AbstractContextManager[None]:
         """In which autograd keeps no gathered weights alive."""
@@ -41,16 +45,23 @@ class ShardedParameter(native.ParameterOnDemand):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else name
+        if func in (torch.autograd.grad, torch.autograd.backward):
+            # What they run must still be able to gather, so they get no parameter to hand back.
+            with torch._C.DisableTorchFunctionSubclass():
+                args, kwargs = tree_map_only(ShardedParameter, get_gradient_edge, (args, kwargs))
+            return func(*args, **kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if attribute in _METADATA or native.is_dry_run():
                 return func(*args, **kwargs)
-            is_assignment = (name, attribute) == ("__set__", "data")
-            if is_assignment and _leaves_as_it_is(*args):
-                return None
-            in_backward = torch._C._current_graph_task_id() != -1
+            if (name, attribute) == ("__set__", "data"):
+                return _check_assignment(*args)
             found = list(_parameters_in((*args, *kwargs.values())))
-            with _supplied(found, lent=attribute in _ESCAPES and not in_backward):
-                return args[0].data.copy_(args[1]) if is_assignment else func(*args, **kwargs)
+            with _supplied(found):
+                result = func(*args, **kwargs)
+            if _escapes(attribute, result):
+                for each in found:
+                    each.supplier.lend(each)
+            return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
         return memo.setdefault(id(self), self._whole())
@@ -67,7 +78,7 @@ class ShardedParameter(native.ParameterOnDemand):
 def as_plain(parameters: Iterable[Tensor]) -> Iterator[None]:
     """Within this they are ordinary parameters, which torch.compile can trace."""
     found = [] if native.is_dry_run() else list(_parameters_in(parameters))
-    with _supplied(found, lent=False):
+    with _supplied(found):
         try:
             for each in found:
                 each.__class__ = nn.Parameter  # type: ignore[assignment]
@@ -82,10 +93,10 @@ def adopt(parameter: Tensor, supplier: Supplier) -> None:
     vars(parameter)["supplier"] = supplier
 
 
-def _supplied(parameters: list[ShardedParameter], lent: bool) -> AbstractContextManager[None]:
+def _supplied(parameters: list[ShardedParameter]) -> AbstractContextManager[None]:
     suppliers = dict.fromkeys(each.supplier for each in parameters)
     for supplier in suppliers:
-        supplier.supply([each for each in parameters if each.supplier is supplier], lent)
+        supplier.supply([each for each in parameters if each.supplier is supplier])
     if not suppliers or not torch.is_grad_enabled():
         return nullcontext()
     return next(iter(suppliers)).saving()
@@ -99,15 +110,31 @@ def _parameters_in(values: Iterable[Any]) -> Iterator[ShardedParameter]:
             yield from _parameters_in(value)
 
 
-def _leaves_as_it_is(parameter: Tensor, value: Tensor) -> bool:
-    """Whether `parameter.data = value` changes nothing. It refuses what is no change of values."""
-    if (value.shape, value.dtype, value.device) != (
-        parameter.shape,
-        parameter.dtype,
-        parameter.device,
-    ):
+def _escapes(operation: str, result: object) -> bool:
+    """Whether the user may change a parameter through `result`, unseen or after its release. The
+    views that layers make, in a forward or backward pass, are only read."""
+    if torch._C._current_graph_task_id() != -1:
+        return False
+    in_forward = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    leaves = () if in_forward else tree_leaves(result)
+    return operation in _ALIASES or any(type(each) is Tensor and each._is_view() for each in leaves)
+
+
+def _check_assignment(parameter: Tensor, value: Tensor) -> None:
+    if value is not parameter:  # as it is in a model.to() that changes nothing
         raise UnsupportedError(
-            "A parameter was given another shape, type or device after initialize, so the engine "
-            "cannot train it. Do that before initialize."
+            "A parameter cannot be given other storage after initialize, by .to() or by assigning "
+            "to .data. Do that before initialize, or change its values with .data.copy_()."
         )
-    return value is parameter
+
+
+def _gather_own(module: nn.Module, _: object) -> None:
+    if not (torch.compiler.is_compiling() or native.is_dry_run()):
+        _supplied(list(_parameters_in(module.parameters(recurse=False))))
+
+
+def gather_before_calls(model: nn.Module) -> None:
+    """Extensions and TorchScript read a parameter without telling it. torch's layers use neither."""
+    for module in model.modules():
+        if module._parameters and not type(module).__module__.startswith("torch.nn."):
+            module.register_forward_pre_hook(_gather_own)

@@ -148,16 +148,20 @@ class Parameters:
 
     def put_away(self) -> None:
         """Comes before the shards are read or changed."""
-        if self.gatherer is not None:
-            self.gatherer.release_all()
+        self.release()
         for chunk in self.chunks:
             chunk.await_update()
+        if self._grid.device.type == "cuda" and any(chunk.shard.is_cpu for chunk in self.chunks):
+            torch.cuda.current_stream(self._grid.device).synchronize()  # copies may be under way
+
+    def release(self) -> None:
+        """Comes before the user's code runs, so that all ranks gather for it alike."""
+        if self.gatherer is not None:
+            self.gatherer.release_all()
 
     def note_change(self, parameters: Sequence[Tensor]) -> None:
         """Makes a backward through a graph from before now raise, as in torch."""
         torch.autograd.graph.increment_version(parameters)
-        if self.gatherer is not None:
-            self.gatherer.saver.weights_version += 1
 
     def precise_type(self, parameter: Tensor) -> torch.dtype:
         kind = self._kinds[parameter]

@@ -29,7 +29,6 @@ class Saver:
     ) -> None:
         self._gathered, self._places = gathered, places
         self._chunks: weakref.WeakKeyDictionary[Any, ShardedChunk] = weakref.WeakKeyDictionary()
-        self.weights_version = 0  # counts the times that the weights were replaced
         self.counts_bytes = False
         self._counted: weakref.WeakSet[Any] = weakref.WeakSet()
         self.peak_bytes = self._bytes = 0  # of the other tensors that are saved
@@ -47,15 +46,13 @@ class Saver:
     def _pack(self, outer: Any, tensor: Tensor) -> Unpack:
         if id(tensor) in self._places:
             owner, slot = self._places[id(tensor)]
-            return partial(
-                self._regather, owner, self.weights_version, partial(owner.view, slot=slot)
-            )
+            return self._note(owner, partial(owner.view, slot=slot), tensor)
         if type(tensor) is Tensor and tensor.layout is torch.strided:
             storage = tensor.untyped_storage()
             if (chunk := self._chunks.get(storage)) and tensor.dtype == chunk.kind.dtype:
                 size, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
                 view = partial(Tensor.as_strided, size=size, stride=stride, storage_offset=offset)
-                return partial(self._regather, chunk, self.weights_version, view)
+                return self._note(chunk, view, tensor._base)
             if self.counts_bytes and storage not in self._counted:
                 self._counted.add(storage)
                 self._count(storage.nbytes())
@@ -65,21 +62,22 @@ class Saver:
         # With hooks in place, autograd no longer looks for changes in place itself.
         return partial(_unchanged, tensor.detach(), tensor._version)
 
-    def _regather(
-        self, chunk: ShardedChunk, version: int, view: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        if version != self.weights_version:
-            raise RuntimeError(_CHANGED.format("A weight"))
-        return view(self._gathered(chunk))
+    def _note(
+        self, chunk: ShardedChunk, view: Callable[[Tensor], Tensor], origin: Tensor | None
+    ) -> Unpack:
+        parameter = origin if id(origin) in self._places else None
+        version = 0 if parameter is None else parameter._version
+
+        def regather() -> Tensor:
+            if parameter is not None:
+                _unchanged(parameter, version)
+            return view(self._gathered(chunk))
+
+        return regather
 
     def _count(self, change: int) -> None:
         self._bytes += change
         self.peak_bytes = max(self.peak_bytes, self._bytes)
-
-
-_CHANGED = (
-    "{} that backward needs has been modified by an inplace operation since the forward pass."
-)
 
 
 def _unpack(packed: Unpack) -> Tensor:
@@ -88,7 +86,10 @@ def _unpack(packed: Unpack) -> Tensor:
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
     if tensor._version != version:
-        raise RuntimeError(_CHANGED.format(f"A tensor of shape {tuple(tensor.shape)}"))
+        raise RuntimeError(
+            f"A tensor of shape {tuple(tensor.shape)} that backward needs has been modified by an "
+            "inplace operation since the forward pass."
+        )
     return tensor
 
 

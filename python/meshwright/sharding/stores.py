@@ -19,7 +19,7 @@ from meshwright.sharding.placement import Store
 
 SMALLEST_MAPPED = 2**16  # bytes; less stays in the host's ordinary memory
 
-_MADV_DONTNEED, _MADV_POPULATE_WRITE = 4, 23  # from <sys/mman.h>
+_MADV_DONTNEED, _MADV_DONTFORK, _MADV_POPULATE_WRITE = 4, 10, 23  # from <sys/mman.h>
 _CPU = torch.device("cpu")
 _libc = ctypes.CDLL(None)
 
@@ -83,16 +83,21 @@ def page_out(on_disk: Sequence[Tensor]) -> None:
 
 def _advise(tensors: Sequence[Tensor], advice: int) -> None:
     # Only a file's mapping keeps its values through such advice.
-    for storage in (each.untyped_storage() for each in tensors):
-        if storage.filename is not None:
-            address, length = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
-            _libc.madvise(address, length, advice)
+    for tensor in tensors:
+        if tensor.untyped_storage().filename is not None:
+            _madvise(tensor, advice)
+
+
+def _madvise(tensor: Tensor, advice: int) -> None:
+    storage = tensor.untyped_storage()
+    _libc.madvise(ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes()), advice)
 
 
 def _pinned(tensor: Tensor) -> Tensor:
     """torch's own pinned memory comes in powers of two, which is too wasteful for large tensors."""
     if tensor.untyped_storage().resizable():  # small, and so without pages of its own
         return tensor.pin_memory()
+    _madvise(tensor, _MADV_DONTFORK)  # or a data loader's workers would each get a copy
     runtime = torch.cuda.cudart()
     torch.cuda.check_error(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
     unpin = weakref.finalize(

@@ -7,8 +7,8 @@ Any policy whose forward pass is right therefore has exact gradients.
 """
 
 from meshwright.tensor_parallel.collectives import mean_gradient
-from meshwright.tensor_parallel.losses import check_loss
+from meshwright.tensor_parallel.outside import check_loss, check_outputs
 from meshwright.tensor_parallel.planning import plan
 from meshwright.tensor_parallel.regions import Plan
 
-__all__ = ["Plan", "check_loss", "mean_gradient", "plan"]
+__all__ = ["Plan", "check_loss", "check_outputs", "mean_gradient", "plan"]

@@ -1,10 +1,12 @@
-"""Finds a loss that reads a divided parameter, and so would see only this rank's slice of it."""
+"""Refuses code outside the model that would take this rank's slice for the whole."""
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
+from torch.utils._pytree import tree_leaves
 
 from meshwright.errors import UnsupportedError
 from meshwright.mesh import Share
@@ -27,3 +29,15 @@ def check_loss(root: Node | None, shares: Mapping[Tensor, Share]) -> None:
         following = {each for each, _ in node.next_functions} - seen
         seen |= following
         waiting += following
+
+
+def check_outputs(outputs: object) -> None:
+    if isinstance(outputs, Mapping):
+        for name in outputs:
+            if str(name).endswith("attentions") and any(
+                map(torch.is_tensor, tree_leaves(outputs[name]))
+            ):
+                raise UnsupportedError(
+                    f"The model's {name} would have only this tensor-parallel rank's heads. Leave "
+                    "output_attentions out, or use tp=1."
+                )
