@@ -31,7 +31,7 @@ def shrunken(
         except Exception as problem:  # the model's own code may raise anything
             problems.append(problem)
         else:
-            return model.train()
+            return model
     reason = " ".join(f"{type(problems[0]).__name__}: {problems[0]}".split())
     raise UnsupportedError(
         f"{model_class.__name__} cannot be shrunk: with smaller sizes it fails with {reason}. "
@@ -50,7 +50,7 @@ def _build(model_class: type[Any], config: Any) -> nn.Module:
     for module in model.modules():
         if isinstance(module, nn.Dropout):  # some rates are not in the config
             module.p = 0.0
-    return model
+    return model.train()
 
 
 @torch.no_grad()
@@ -71,11 +71,11 @@ def _draw_weights(model: nn.Module) -> None:
 
 @torch.no_grad()
 def _try_out(model: nn.Module) -> None:
-    batch = example_batch(model, torch.Generator().manual_seed(0), rows=1)
+    batch = example_batch(model, torch.Generator().manual_seed(0))
     if batch is None:
         return
     if hasattr(model.config.get_text_config(), "use_cache"):  # type: ignore[union-attr, operator]
         batch["use_cache"] = False
-    outputs = tree_leaves(model.eval()(**batch))
+    outputs = tree_leaves(model(**batch))
     if any(each.isnan().any() for each in outputs if isinstance(each, torch.Tensor)):
         raise FloatingPointError("its outputs are not numbers")
