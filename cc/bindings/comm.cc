@@ -1,5 +1,6 @@
-// Binds the shared-memory transport. python/meshwright/comm/shared_memory.py is its only caller.
+// Binds the shared-memory transport for shared_memory.py and notices.py in python/meshwright/comm.
 
+#include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -27,9 +28,15 @@ Bytes BytesOf(const Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data), static_cast<size_t>(tensor.bytes())};
 }
 
-void RaisePendingSignals() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+// The result of `make`, with the system's refusal as an OSError.
+template <class Make>
+auto OrOsError(Make make) {
+  try {
+    return make();
+  } catch (const std::system_error& error) {
+    py::set_error(PyExc_OSError, error.what());
+    throw py::error_already_set();
+  }
 }
 
 class Endpoint {
@@ -136,29 +143,39 @@ class Endpoint {
 };
 
 // Creates the group's segment, or opens that of `owner`, a process and its descriptor.
+// `poll` runs Python code, which is also when Python raises what a signal has left pending.
 Endpoint* Connect(const std::string& name, std::optional<std::pair<int, int>> owner,
-                  std::vector<int> ranks, int rank, int64_t cell_bytes, double timeout, bool spin) {
+                  std::vector<int> ranks, int rank, int64_t cell_bytes, double timeout, bool spin,
+                  decltype(comm::GroupOptions::poll) poll,
+                  decltype(comm::GroupOptions::report) report) {
   const int size = static_cast<int>(ranks.size());
   Require(rank >= 0 && rank < size && size <= 2048, "expected a rank in a group of at most 2048");
   Require(cell_bytes > 0 && cell_bytes % comm::kLineBytes == 0, "expected cells of whole lines");
   const std::string title = "among ranks " + std::string(py::str(py::cast(ranks)));
-  try {
+  return OrOsError([&] {
     return new Endpoint(owner ? comm::Segment::Open(name, owner->first, owner->second)
                               : comm::Segment::Create(name, comm::Group::SegmentBytes(size)),
-                        {std::move(ranks), rank, cell_bytes, timeout, spin, RaisePendingSignals},
-                        title);
-  } catch (const std::system_error& error) {
-    py::set_error(PyExc_OSError, error.what());
-    throw py::error_already_set();
-  }
+                        {std::move(ranks), rank, cell_bytes, timeout, spin, poll, report}, title);
+  });
 }
 
 }  // namespace
 
 void BindComm(py::module_& module) {
+  py::class_<comm::Segment>(module, "Segment", "Memory that the processes of a host can share.")
+      .def_static("create",
+                  [](const std::string& name, int64_t bytes) {
+                    return OrOsError([&] { return comm::Segment::Create(name, bytes); });
+                  })
+      .def_static("open",
+                  [](const std::string& name, int pid, int descriptor) {
+                    return OrOsError([&] { return comm::Segment::Open(name, pid, descriptor); });
+                  })
+      .def_property_readonly("descriptor", &comm::Segment::descriptor);
   py::class_<Endpoint>(module, "Endpoint", "One rank's end of a group in shared memory.")
       .def(py::init(&Connect), py::arg("name"), py::arg("owner"), py::arg("ranks"), py::arg("rank"),
-           py::arg("cell_bytes"), py::arg("timeout"), py::arg("spin"))
+           py::arg("cell_bytes"), py::arg("timeout"), py::arg("spin"), py::arg("poll"),
+           py::arg("report"))
       .def_property_readonly("descriptor", &Endpoint::descriptor)
       .def("meet", &Endpoint::Meet)
       .def("all_reduce", &Endpoint::AllReduce)

@@ -18,7 +18,7 @@ namespace meshwright::comm {
 struct alignas(kLineBytes) Group::Header {
   std::atomic<uint32_t> failing;  // set by the one rank that may write `reason`
   std::atomic<uint32_t> failed;   // set once it has
-  char reason[504];
+  char reason[1016];
 };
 
 struct Group::Member {
@@ -122,6 +122,7 @@ void Group::Await(int peer, const std::atomic<int64_t>& counter, int64_t value) 
   Member& member = members_[peer];
   const Clock::time_point start = Clock::now();
   Clock::time_point next_poll = start + kPollInterval;
+  bool is_first_poll = true;
   while (true) {
     ++member.sleepers;
     const uint32_t bell = member.bell.load();
@@ -134,16 +135,20 @@ void Group::Await(int peer, const std::atomic<int64_t>& counter, int64_t value) 
 
     // The counter is read again afterwards, since a peer may publish it and leave at once.
     const bool timed_out = std::chrono::duration<double>(now - start).count() > options_.timeout;
-    const std::string trouble = Diagnose(peer, timed_out);
+    std::string trouble = Diagnose(peer, timed_out);
+    if (trouble.empty()) trouble = Poll(peer, std::exchange(is_first_poll, false));
     if (counter.load() >= value) return;
     ThrowIfFailed();
-    if (!trouble.empty()) Fail(trouble);
-    try {
-      options_.poll();
-    } catch (...) {
-      Record(Name(rank()) + " was interrupted in " + call_);
-      throw;
-    }
+    if (!trouble.empty()) Throw(options_.report(trouble));
+  }
+}
+
+std::string Group::Poll(int peer, bool is_first) {
+  try {
+    return options_.poll(call_, peer, is_first);
+  } catch (...) {
+    Record(Name(rank()) + " was interrupted in " + call_);
+    throw;
   }
 }
 
@@ -178,7 +183,13 @@ void Group::ThrowIfFailed() const {
   if (header_->failed.load(std::memory_order_acquire) != 0) throw GroupFailure(header_->reason);
 }
 
+// What ranks disagree on says more than any earlier failure of the job.
 void Group::Fail(const std::string& reason) {
+  options_.report(reason);
+  Throw(reason);
+}
+
+void Group::Throw(const std::string& reason) {
   Record(reason);
   ThrowIfFailed();  // so that all ranks tell the same story
   throw GroupFailure(reason);

@@ -29,8 +29,11 @@ struct GroupOptions {
   int64_t cell_bytes;  // a multiple of kLineBytes, and the same on every rank
   double timeout;      // seconds for each wait
   bool spin;           // whether this rank has a core to itself
-  // Called now and then during a long wait, which it may end by throwing.
-  std::function<void()> poll;
+  // Called now and then during a long wait for `peer`. It may end the wait by returning a reason,
+  // or by throwing.
+  std::function<std::string(const std::string& call, int peer, bool is_first)> poll;
+  // Told of a failure that this rank has found. Returns an earlier one of the job's, or the same.
+  std::function<std::string(const std::string& reason)> report;
 };
 
 constexpr int64_t kLineBytes = 128;  // two lines where lines are prefetched in pairs
@@ -91,6 +94,8 @@ class Group {
     return cells_ + ((owner * 2 + round % 2) * size() + index) * cell_bytes();
   }
   std::string Diagnose(int peer, bool timed_out) const;
+  std::string Poll(int peer, bool is_first);
+  [[noreturn]] void Throw(const std::string& reason);
   void Record(const std::string& reason);
   void ThrowIfFailed() const;
 

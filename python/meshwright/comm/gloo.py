@@ -5,6 +5,8 @@ call starts with a small note from every rank to every other, which says what it
 """
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,8 +17,10 @@ from torch import Tensor
 from meshwright.comm.lane import Lane, ThreadLane
 from meshwright.comm.members import Members
 from meshwright.comm.process_group import ProcessGroupTransport
+from meshwright.comm.waits import Wait
+from meshwright.comm.watch import died
 
-_CALL_TAG, _MESSAGE_TAG = 1, 2
+_CALL_TAG, _MESSAGE_TAG, _UNUSED_TAG = 1, 2, 3
 _CPU = torch.device("cpu")
 
 
@@ -39,8 +43,14 @@ class GlooTransport(ProcessGroupTransport):
         for rank, other_call in zip(ranks, calls, strict=True):
             if other_call != call:
                 own = f"rank {ranks[self.rank]} called {call}"
-                raise self._members.error(call, f"{own}, but rank {rank} called {other_call}")
+                raise self._members.disagreement(
+                    call, f"{own}, but rank {rank} called {other_call}"
+                )
         self._members.check_pieces(call, expected, sending)
+
+    def _complete(self, call: str, method: str, *arguments: object) -> None:
+        with self._moving_data(self._members.ranks):
+            super()._complete(call, method, *arguments)
 
     def _send(self, call: str, data: Tensor, peer: int) -> None:
         self._follow_lane()
@@ -48,8 +58,9 @@ class GlooTransport(ProcessGroupTransport):
 
         def deliver() -> None:
             try:
-                for part in parts:
-                    self._backend.send([part], peer, _MESSAGE_TAG).wait()
+                with self._awaiting(f"send of a {call}", peer):
+                    for part in parts:
+                        self._backend.send([part], peer, _MESSAGE_TAG).wait()
             except RuntimeError as error:
                 raise self._members.error(
                     f"send of a {call}", self._why_lost(peer, error)
@@ -61,15 +72,17 @@ class GlooTransport(ProcessGroupTransport):
         self._follow_lane()
         note = self._note(None)
         try:
-            self._backend.recv([note], peer, _MESSAGE_TAG).wait()
+            with self._awaiting(f"receive of a {call}", peer):
+                self._backend.recv([note], peer, _MESSAGE_TAG).wait()
             if (sent := _read(note)) == call:
-                self._backend.recv([data], peer, _MESSAGE_TAG).wait()
+                with self._moving_data([self._members.ranks[peer]]):
+                    self._backend.recv([data], peer, _MESSAGE_TAG).wait()
                 return
         except RuntimeError as error:
             raise self._members.error(
                 f"receive of a {call}", self._why_lost(peer, error)
             ) from error
-        raise self._members.error(
+        raise self._members.disagreement(
             f"receive of a {call}", f"rank {self._members.ranks[peer]} sent a {sent}"
         )
 
@@ -91,12 +104,13 @@ class GlooTransport(ProcessGroupTransport):
                 lost[peer] = error
         for peer, transfer in transfers:
             try:
-                transfer.wait()
+                with self._awaiting(call, peer, needs_all=True):
+                    transfer.wait()
             except RuntimeError as error:
                 lost.setdefault(peer, error)
         if lost:
-            reasons = "; ".join(self._why_lost(peer, error) for peer, error in lost.items())
-            raise self._members.error(call, reasons) from next(iter(lost.values()))
+            reasons = dict.fromkeys(self._why_lost(peer, error) for peer, error in lost.items())
+            raise self._members.error(call, "; ".join(reasons)) from next(iter(lost.values()))
         return [_read(note) for note in notes]
 
     def _note(self, value: object) -> Tensor:
@@ -105,10 +119,27 @@ class GlooTransport(ProcessGroupTransport):
         return torch.frombuffer(bytearray(text), dtype=torch.uint8)
 
     def _why_lost(self, peer: int, error: RuntimeError) -> str:
-        rank = self._members.ranks[peer]
+        members, rank = self._members, self._members.ranks[peer]
         if "Timed out" in str(error):
-            return f"rank {rank} did not join within {self._members.timeout:g} s"
-        return f"rank {rank} died or left"
+            return members.watch.report(f"rank {rank} did not join within {members.timeout:g} s")
+        return members.watch.report(died(rank))
+
+    def _awaiting(self, call: str, peer: int, needs_all: bool = False) -> Wait:
+        ranks = self._members.ranks
+        return Wait(
+            call, ranks, ranks[peer], ranks if needs_all else [ranks[peer]], self._disconnect
+        )
+
+    def _moving_data(self, ranks: Sequence[int]) -> Wait:
+        return Wait(needs=ranks, interrupt=self._disconnect, is_moving_data=True)
+
+    def _disconnect(self) -> None:
+        """Nothing cancels a wait in gloo, but one that times out closes all of the group's
+        connections, which ends the others."""
+        for peer in set(range(self.size)) - {self.rank}:
+            with suppress(RuntimeError):
+                nothing = self._backend.recv([self._note(None)], peer, _UNUSED_TAG)
+                nothing.wait(timedelta(milliseconds=1))
 
 
 def _read(note: Tensor) -> Any:

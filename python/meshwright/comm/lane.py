@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 import torch
 
+from meshwright.comm.waits import Wait, lane_workers
+
 Task = Callable[[], object]
 
 
@@ -38,7 +40,9 @@ class _ThreadPending(Pending):
         self.error: BaseException | None = None
 
     def wait(self) -> None:
-        self.done.wait()
+        if not self.done.is_set():
+            with Wait():
+                self.done.wait()
         if self.error is not None:
             raise self.error
 
@@ -46,10 +50,15 @@ class _ThreadPending(Pending):
 _Queue = queue.SimpleQueue[tuple[Task, _ThreadPending] | None]
 
 
+def _next_task(tasks: _Queue) -> tuple[Task, _ThreadPending] | None:
+    with Wait():
+        return tasks.get()
+
+
 def _serve(tasks: _Queue) -> None:
     # After a failure nothing more runs: later collectives would pair with the wrong ones of peers.
     error: BaseException | None = None
-    while (task := tasks.get()) is not None:
+    while (task := _next_task(tasks)) is not None:
         function, pending = task
         try:
             if error is None:
@@ -71,6 +80,7 @@ class ThreadLane(Lane):
         self._last = Pending()
         # A daemon, so that a rank which fails exits at once and its peers learn of it.
         self._worker = threading.Thread(target=_serve, args=(self._tasks,), daemon=True)
+        lane_workers.add(self._worker)
         self._worker.start()
         weakref.finalize(self, self._tasks.put, None)
 

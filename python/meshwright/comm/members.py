@@ -3,11 +3,13 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch.distributed as dist
 
+from meshwright.comm import waits
+from meshwright.comm.watch import Watch, running_watch
 from meshwright.errors import CommunicationError
 
 _PATIENCE = 0.1  # seconds between looks at peers that are late
@@ -22,6 +24,7 @@ class Members:
     rank: int  # this process's index in `ranks`
     timeout: float  # seconds
     has_ended: Callable[[int], bool] = lambda rank: False  # True where a rank is known to be gone
+    watch: Watch = field(default_factory=running_watch)
 
     def scoped(self, name: str) -> "Members":
         """The same ranks, with keys apart from those of every other name."""
@@ -36,28 +39,40 @@ class Members:
             return [json.loads(text) for text in self.store.multi_get(keys)]
         except dist.DistError as error:
             reason = "rank 0 died or left, or torchrun did, and the job's store with it"
-            raise self.error(purpose, reason) from error
+            raise self.error(purpose, self.watch.report(reason)) from error
 
     def _await_everyone(self, purpose: str, keys: list[str]) -> None:
         """Polls, since the store's own wait notices neither Ctrl-C nor the death of a peer."""
         start = time.monotonic()
         arrived = self.store.add(purpose, 1)
+        absent, is_first_poll = dict(zip(self.ranks, keys, strict=True)), True
         while arrived < len(self.ranks):
             waited = time.monotonic() - start
             if waited > min(_PATIENCE, self.timeout):
-                timed_out = waited > self.timeout
-                late = [
-                    rank
-                    for rank, key in zip(self.ranks, keys, strict=True)
-                    if (timed_out or self.has_ended(rank)) and not self.store.check([key])
-                ]
+                ended = set(filter(self.has_ended, absent))  # first: a rank may come and then leave
+                absent = {rank: key for rank, key in absent.items() if not self.store.check([key])}
+                late, fate = ended & absent.keys(), "died or left"
+                if not late and waited > self.timeout:
+                    late, fate = set(absent), f"did not join within {self.timeout:g} s"
                 if late:
-                    fate = (
-                        f"did not join within {self.timeout:g} s" if timed_out else "died or left"
-                    )
-                    raise self.error(purpose, f"rank {' and rank '.join(map(str, late))} {fate}")
+                    reason = f"rank {' and rank '.join(map(str, sorted(late)))} {fate}"
+                    raise self.error(purpose, self.watch.report(reason))
+                if absent:
+                    if verdict := self.poll(purpose, self.ranks.index(min(absent)), is_first_poll):
+                        raise self.error(purpose, verdict)
+                    is_first_poll = False
             time.sleep(min(waited / 4, _PATIENCE))
             arrived = self.store.add(purpose, 0)
+
+    def poll(self, call: str, peer: int, is_first: bool) -> str:
+        """Called now and then in a long wait for a member. Returns why to give up, or nothing."""
+        waits.renew(call, self.ranks, self.ranks[peer], is_first)
+        return self.watch.verdict() or ""
+
+    def disagreement(self, call: str, reason: str) -> CommunicationError:
+        """Ranks outside the group hear of it too."""
+        self.watch.report(reason)
+        return self.error(call, reason)
 
     def error(self, call: str, reason: str) -> CommunicationError:
         return CommunicationError(f"{call} among ranks {list(self.ranks)}: {reason}")
@@ -74,7 +89,7 @@ class Members:
         for sender, sizes in enumerate(sent):
             for receiver, size in enumerate(sizes):
                 if size != received[receiver][sender]:
-                    raise self.error(
+                    raise self.disagreement(
                         call,
                         f"rank {self.ranks[sender]} sends {size} bytes to rank "
                         f"{self.ranks[receiver]}, which expects {received[receiver][sender]}",

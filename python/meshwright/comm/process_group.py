@@ -87,7 +87,8 @@ class ProcessGroupTransport(Transport):
         try:
             getattr(self._backend, method)(*arguments).wait()
         except RuntimeError as error:
-            raise self._members.error(call, str(error)) from error
+            members = self._members
+            raise members.error(call, members.watch.explain(members.ranks, str(error))) from error
 
     def _outbox(self, peer: int) -> Lane:
         """The thread that waits for `peer` to receive, so that the sender need not."""

@@ -78,7 +78,15 @@ def _connect(members: Members, cores: float) -> Any:
         nonlocal endpoint, problem
         try:
             endpoint = native.extension(_CPU).comm.Endpoint(
-                name, owner, members.ranks, members.rank, cell_bytes, members.timeout, cores >= 1
+                name,
+                owner,
+                members.ranks,
+                members.rank,
+                cell_bytes,
+                members.timeout,
+                cores >= 1,
+                members.poll,
+                members.watch.report,
             )
         except OSError as error:
             problem = f"rank {members.ranks[members.rank]} failed in {error}"

@@ -4,17 +4,20 @@ import atexit
 import math
 import os
 import random
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
+from functools import partial
 from numbers import Integral
 
 import torch
 import torch.distributed as dist
 
 from meshwright.comm.members import Members
+from meshwright.comm.notices import Notices
 from meshwright.comm.process_group import exiting_on_error
+from meshwright.comm.watch import Watch
 from meshwright.errors import UnsupportedError
-from meshwright.mesh.placement import Placement, divide_cores, own_placement
+from meshwright.mesh.placement import Placement, divide_cores, has_ended, own_placement
 from meshwright.mesh.rendezvous import open_store, resolve_address
 from meshwright.mesh.world import World
 
@@ -26,6 +29,11 @@ DEFAULT_TIMEOUT = 1800.0
 class _Launch:
     world: World
     default_group: dist.ProcessGroup | None
+    watch: Watch
+
+    def close(self) -> None:
+        self.world.close()
+        self.watch.stop()
 
 
 _latest: _Launch | None = None
@@ -64,11 +72,12 @@ def launch(
     job = _find_job(rank, world_size, host, port, timeout)
     # Each launch has keys of its own, be it refused or on a store that outlives a job.
     count = job.store.add(f"meshwright/launches/{job.rank}", 1)
-    members = job.scoped(f"meshwright{count}")
-    placements = _introduce(members, backend)
+    members = replace(job.scoped(f"meshwright{count}"), watch=Watch())
+    notices = Notices()
+    placements = _introduce(members, backend, notices)
     world = World(members, backend, placements)
     if _latest:
-        _latest.world.close()
+        _latest.close()
     neighbours = sum(other.host == placements[world.rank].host for other in placements)
 
     if neighbours == world.size:
@@ -88,7 +97,9 @@ def launch(
         )
     if seed is not None:
         _seed_everything(int(seed))
-    _latest = _Launch(world, dist.group.WORLD)
+    if neighbours > 1:
+        members.watch.start(world.rank, notices, partial(has_ended, placements, world.rank))
+    _latest = _Launch(world, dist.group.WORLD, members.watch)
     return world
 
 
@@ -101,15 +112,17 @@ def current_world() -> World:
 def _forget_destroyed_job() -> None:
     global _latest
     if _latest and _latest.default_group is not dist.group.WORLD:
-        world, _latest = _latest.world, None
-        world.close()
+        destroyed, _latest = _latest, None
+        destroyed.close()
 
 
 @atexit.register
 def _leave() -> None:
     """A rank that has failed waits for nobody: its exit is how its peers learn of it."""
-    if _latest and not exiting_on_error():
-        _latest.world.close()
+    if _latest and exiting_on_error():
+        _latest.watch.stop()
+    elif _latest:
+        _latest.close()
 
 
 def _find_job(
@@ -128,12 +141,14 @@ def _find_job(
     return Members(dist.group.WORLD.get_group_store(), tuple(range(size)), own, timeout)
 
 
-def _introduce(members: Members, backend: str) -> list[Placement]:
+def _introduce(members: Members, backend: str, notices: Notices) -> list[Placement]:
     """Learns where every rank runs, and refuses on all of them a backend that cannot serve."""
     own = own_placement(use_gpus=backend not in ("shm", "gloo"))
-    answers = members.exchange("launch", [backend, asdict(own)])
-    placements = [Placement(**placement) for _, placement in answers]
-    for rank, (other_backend, _) in enumerate(answers):
+    answers = members.exchange("launch", [backend, asdict(own), notices.address])
+    placements = [Placement(**placement) for _, placement, _ in answers]
+    for rank, (other_backend, _, address) in enumerate(answers):
+        if rank != members.rank and placements[rank].host == own.host:
+            notices.open(rank, address)
         if other_backend != backend:
             raise UnsupportedError(
                 f"launch got backend={backend!r} here and {other_backend!r} on rank {rank}; "
