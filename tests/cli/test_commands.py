@@ -71,7 +71,7 @@ def test_a_refusal_by_the_engine_is_one_line(flags, tmp_path):
     with Command([*flags, "--output", tmp_path / "run", *layout]) as command:
         assert command.wait() == 1
         (line,) = command.errors.splitlines()
-    assert "pp=3" in line
+    assert "The pipeline needs 24 chunks" in line
     assert not (tmp_path / "run").exists()
 
 
