@@ -120,7 +120,7 @@ class Steered(nn.Module):
 
 
 class Careless(InPlace):
-    """Changes its input, writes through a layer that returns its argument, and relies on strides."""
+    """Changes its input, writes through a layer that returns its argument, relies on strides."""
 
     def __init__(self):
         super().__init__()

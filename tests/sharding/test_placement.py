@@ -98,8 +98,8 @@ def test_auto_fills_what_a_step_leaves_of_its_budget_and_gives_way_to_larger_bat
         for chunk in chunks:
             moment = engine.optimizer.state[chunk.slots[0].parameter]["exp_avg"]
             assert (moment.untyped_storage().filename is None) == (chunk.home.state == "device")
-    # Of 26, weights take 8, two gathered layers 4, activations 8 / 32 or 8, and a layer's state 3.
-    assert found == [4, 4, 2, 2]
+    # Of 26, weights take 8, two gathered layers 4, activations 9 / 32 or 9, and a layer's state 3.
+    assert found == [4, 4, 1, 1]
     assert_same(engine.full_state_dict(), reference.full_state_dict())
 
 

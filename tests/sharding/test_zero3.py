@@ -152,7 +152,8 @@ def test_the_model_can_be_read_changed_and_copied_between_steps(precision, place
         model.out.weight.fill_(2)
     model.rare.bias.data.fill_(1)
     model.frozen.weight.data.zero_()
-    torch._foreach_zero_(views)
+    with torch.no_grad():
+        torch._foreach_zero_(views)
     for name, value in expected.items():
         edits = {"out.weight": 2, "rare.bias": 1, "frozen.weight": 0}
         if name in edits or name.startswith("layers"):

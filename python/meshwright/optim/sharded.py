@@ -38,6 +38,7 @@ _ELEMENTWISE = [
     "Rprop",
     "SGD",
 ]
+_CACHED_ELEMENTS = 2**16
 # The optimizers of these modules look at one tensor at a time.
 _TENSORWISE = "torch.optim.", "transformers.optimization"
 
@@ -287,7 +288,16 @@ class ShardedOptimizer:
 
 def reconcile(master: Tensor, copy: Tensor) -> None:
     """Takes into `master` the elements of its half `copy` that the user has changed in place."""
-    torch.where(master.to(copy.dtype) == copy, master, copy, out=master)
+    size = _CACHED_ELEMENTS if master.is_cpu else max(master.numel(), 1)
+    for precise, half in zip(master.view(-1).split(size), copy.view(-1).split(size), strict=True):
+        rounded = precise.to(half.dtype)
+        if not (master.is_cpu and _bytes(rounded) == _bytes(half)):
+            torch.where(rounded == half, precise, half, out=precise)
+
+
+def _bytes(tensor: Tensor) -> bytes:
+    """Comparing these is many times faster than `torch.equal`."""
+    return tensor.view(torch.uint8).numpy().tobytes()
 
 
 def _all_of(portions: Iterable[Portion]) -> list[Segment]:
@@ -327,7 +337,7 @@ def _cut_state(state: fused.State, segment: Segment, share: Share, tp_rank: int)
 def _refuse_loading(*_: object) -> None:
     raise UnsupportedError(
         "optimizer.load_state_dict() would round the state to the half weights' type and undo its "
-        "sharding. Load the state before calling initialize."
+        "sharding. Use engine.load_optimizer, or load the state before calling initialize."
     )
 
 

@@ -6,13 +6,32 @@ never waits. Messages from one stage arrive in order, and those that come early 
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from meshwright.comm import Transport
 from meshwright.pipeline.schedules import Action
+
+
+class Form(NamedTuple):
+    """All of a tensor but its values, as JSON."""
+
+    dtype: str
+    shape: list[int]
+    order: list[int]  # of its dims in memory, on which the model's later views may rely
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Form":
+        dims = list(range(tensor.dim()))
+        if not tensor.is_contiguous() and 0 not in tensor.stride():
+            dims.sort(key=tensor.stride, reverse=True)
+        return Form(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), dims)
+
+    def empty(self, device: torch.device) -> Tensor:
+        dtype = getattr(torch, self.dtype)
+        return torch.empty_permuted(self.shape, self.order, dtype=dtype, device=device)
 
 
 @dataclass
@@ -33,13 +52,16 @@ class Post:
             leaves = [each if each is None else _as_leaf(each) for each in message.tensors]
             self._arrived[action] = Message(message.note, leaves, message.failed)
             return
-        forms = [None if each is None else _form_of(each) for each in message.tensors]
+        forms = [
+            None if each is None else [Form.of(each), each.requires_grad]
+            for each in message.tensors
+        ]
         header = bytearray(json.dumps([action, message.note, forms, message.failed]).encode())
         self._host.send(torch.tensor(len(header), device="cpu"), stage)
         self._host.send(torch.frombuffer(header, dtype=torch.uint8), stage)
         for tensor in message.tensors:
             if tensor is not None:
-                stored = tensor.detach().to(self._device.device).permute(_order_of(tensor))
+                stored = tensor.detach().to(self._device.device).permute(Form.of(tensor).order)
                 self._device.send(stored.contiguous(), stage)
 
     def receive(self, stage: int, action: Action) -> Message:
@@ -54,24 +76,11 @@ class Post:
             self._arrived[Action(*purpose)] = Message(note, tensors, failed)
         return self._arrived.pop(action)
 
-    def _receive_tensor(
-        self, stage: int, dtype: str, shape: list[int], order: list[int], trains: bool
-    ) -> Tensor:
-        settings: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": self._device.device}
-        tensor = torch.empty_permuted(shape, order, **settings)
-        self._device.receive(tensor.permute(order), stage)
+    def _receive_tensor(self, stage: int, described: list[Any], trains: bool) -> Tensor:
+        form = Form(*described)
+        tensor = form.empty(self._device.device)
+        self._device.receive(tensor.permute(form.order), stage)
         return tensor.requires_grad_(trains)
-
-
-def _form_of(tensor: Tensor) -> list[object]:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return [dtype, tensor.shape, _order_of(tensor), tensor.requires_grad]
-
-
-def _order_of(tensor: Tensor) -> list[int]:
-    """Its dims as they lie in memory, on which the model's later views may rely."""
-    dims = list(range(tensor.dim()))
-    return dims if 0 in tensor.stride() else sorted(dims, key=tensor.stride, reverse=True)
 
 
 def _as_leaf(tensor: Tensor) -> Tensor:

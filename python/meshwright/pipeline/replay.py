@@ -24,6 +24,7 @@ from meshwright.ops import lazy_logits
 from meshwright.ops.memory import placeholder
 from meshwright.ops.randomness import derive_seed, reseed_all
 from meshwright.pipeline import units
+from meshwright.pipeline.post import Form
 from meshwright.pipeline.routes import Route
 from meshwright.pipeline.trace import PLAIN_VALUES, Call, Output
 
@@ -125,13 +126,8 @@ class Replay:
         for number, leaf in enumerate(leaves):
             if number in call.arguments:
                 leaves[number] = (*args, *kwargs.values())[call.arguments[number]]
-            elif isinstance(leaf, list):
-                key = Output(self._index, number)
-                tensor = self._given.tensors.get(key)
-                if tensor is None:
-                    tensor = self._missing(call, getattr(torch, leaf[0])).expand(leaf[1])
-                overwritten = key in self._route.overwritten
-                leaves[number] = tensor.clone() if overwritten else tensor.view_as(tensor)
+            elif isinstance(leaf, list | Form):
+                leaves[number] = self._tensor(Output(self._index, number), Form(*leaf))
         assert call.structure is not None
         result, stashed = tree_unflatten(leaves, call.structure)
         for stash, values in zip(call.stashes, stashed, strict=True):
@@ -139,13 +135,20 @@ class Replay:
             stash.write(container, len(container), values)
         return result
 
+    def _tensor(self, key: Output, form: Form) -> Tensor:
+        tensor, needs_memory = self._given.tensors.get(key), key in self._route.overwritten
+        if tensor is None:
+            tensor = self._missing(self._route.calls[key.call], getattr(torch, form.dtype))
+            needs_memory |= form.order != sorted(form.order)
+        return form.empty(self._device).copy_(tensor) if needs_memory else tensor.expand(form.shape)
+
     def _missing(self, call: Call, dtype: torch.dtype) -> Tensor:
         """A NaN, to which no gradient may come."""
 
         def refuse(_: Tensor) -> None:
             raise PathError(f"has a loss that reads an unexpected output of {call.name}")
 
-        nan = placeholder((), dtype, self._device).detach()
+        nan = placeholder((), dtype, self._device).clone()
         if torch.is_grad_enabled() and nan.is_floating_point():
             nan.requires_grad_().register_hook(refuse)
         return nan
@@ -156,7 +159,8 @@ class Replay:
 
 def _describe(leaf: object) -> object:
     if isinstance(leaf, Tensor):
-        return [str(leaf.dtype).removeprefix("torch."), list(leaf.shape)]
+        with torch._C.DisableTorchFunctionSubclass():  # lazy logits stay lazy
+            return Form.of(leaf)
     return leaf if isinstance(leaf, PLAIN_VALUES) else None
 
 

@@ -134,7 +134,7 @@ def _gather_own(module: nn.Module, _: object) -> None:
 
 
 def gather_before_calls(model: nn.Module) -> None:
-    """Extensions and TorchScript read a parameter without telling it. torch's layers use neither."""
+    """Extensions and TorchScript read a parameter without telling it. torch's layers never do."""
     for module in model.modules():
         if module._parameters and not type(module).__module__.startswith("torch.nn."):
             module.register_forward_pre_hook(_gather_own)
