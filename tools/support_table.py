@@ -201,9 +201,10 @@ def _reasons(title: str, reasons: dict[str, str]) -> list[str]:
     """A section with a row for each reason, which is the first sentence of an error."""
     models = defaultdict(list)
     for name, reason in reasons.items():
-        sentence = re.split(r"\.\s", " ".join(reason.replace(name, "the model").split()))[0]
+        general = " ".join(reason.replace(f"of {name}", "of the model").split())
+        sentence = re.split(r"\.\s", general)[0]
         models[textwrap.shorten(sentence.rstrip("."), 240).replace("|", r"\|")].append(name)
-    rows = [[_listed(names), reason[0].upper() + reason[1:]] for reason, names in models.items()]
+    rows = [[_listed(names), reason] for reason, names in models.items()]
     return [f"### {title.capitalize()}", _table(["Models", "Reason"], rows)] if rows else []
 
 
