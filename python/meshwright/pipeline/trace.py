@@ -92,11 +92,13 @@ class _Tracer(TorchDispatchMode):
         self._sources: weakref.WeakKeyDictionary[Any, set[Source]] = weakref.WeakKeyDictionary()
         self._outputs: weakref.WeakKeyDictionary[Any, set[Output]] = weakref.WeakKeyDictionary()
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._parameters: dict[Any, str] = {}
         self._running: Call | None = None
         self._checkpoint: object = None
 
     def run(self, model: nn.Module, run: Callable[[], Any]) -> Trace:
-        for number, parameter in enumerate(model.parameters()):
+        for number, (name, parameter) in enumerate(model.named_parameters()):
+            self._parameters[parameter.untyped_storage()] = name
             self.mark(parameter, {number})
         with self, units.intercepting(self._names, self.record):
             outputs = run()
@@ -134,6 +136,11 @@ class _Tracer(TorchDispatchMode):
             self.trace.steering |= sources
         written = dry_run.written_by(func, args, kwargs)
         for tensor in written:
+            if self._running is None and tensor.untyped_storage() in self._parameters:
+                raise UnsupportedError(
+                    f"The model rewrites {self._parameters[tensor.untyped_storage()]} between its "
+                    "layers, in code that every stage of a pipeline runs. Use pp=1."
+                )
             self.trace.overwritten |= self._outputs.get(tensor.untyped_storage(), set())
             self.mark(tensor, sources)
         given = {each.untyped_storage() for each in _dense(inputs)}
