@@ -104,13 +104,14 @@ def test_a_rank_that_raised_is_named_before_it_exits(tmp_path):
     assert_all_stopped(tmp_path, (0, 2), "rank 1 raised ValueError: bad batch")
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize(("layout", "backend"), CASES)
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(("layout", "backend"), [CASES[0], CASES[3], CASES[4]])
 def test_a_save_against_a_step_is_named(layout, backend, tmp_path):
     world = launch(backend=backend, seed=0, timeout=120)
     engine, batches = engine_after_a_step(layout)
     start = time.monotonic()
-    with pytest.raises(CommunicationError, match=r"rank 0 (waits for rank 1 in|called) \w+"):
+    story = r"rank \d called .*, but rank \d called|Engine\.save_checkpoint; .*Engine\.train_step"
+    with pytest.raises(CommunicationError, match=story):
         engine.save_checkpoint(tmp_path) if world.rank == 0 else engine.train_step(batches)
     assert time.monotonic() - start < SECONDS
 

@@ -3,6 +3,7 @@
 import gc
 import os
 import random
+import re
 import resource
 from pathlib import Path
 
@@ -15,11 +16,11 @@ from meshwright.mesh import ProcessGroupMesh, current_world, launch
 MIB = 2**20
 
 
-def segments():
-    """The descriptors through which this process holds our memory."""
+def segments(name="[0-9a-f]"):
+    """The descriptors through which this process holds our memory: by default, the groups'."""
     gc.collect()
     links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return [link for link in links if "memfd:meshwright" in os.readlink(link)]
+    return [link for link in links if re.search(f"memfd:meshwright-{name}", os.readlink(link))]
 
 
 @pytest.mark.ranks(2, backends=("shm",))
@@ -59,6 +60,7 @@ def test_memory_goes_with_its_world():
     assert len(segments()) == 1
     launch(backend="shm")
     assert not segments()
+    assert len(segments("notice")) == 2  # one for each rank
     assert "memfd:meshwright" not in Path("/proc/self/maps").read_text()
 
 

@@ -6,6 +6,7 @@ A thread with no entry is busy.
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -69,6 +70,14 @@ def outlasts_the_script() -> set[int | None]:
     """The threads that Python lets finish after an error, such as one that writes a checkpoint."""
     threads = set(threading.enumerate()) - {threading.main_thread()}
     return {thread.ident for thread in threads if not thread.daemon}
+
+
+def engine_call() -> str | None:
+    """The method of an engine that the main thread has called, if it is within one."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = traceback.walk_stack(innermost) if innermost else ()
+    names = [frame.f_code.co_qualname for frame, _ in frames]
+    return next((name for name in reversed(names) if name.startswith("Engine.")), None)
 
 
 def _is_idle_in_a_pool(thread: threading.Thread) -> bool:

@@ -110,10 +110,13 @@ class Watch:
         now, own = time.monotonic(), self._own
         goes_on = set(for_peers) == self._blocked_in and now - own.blocked_until < _LONGEST_PAUSE
         self._blocked_in = set(for_peers)
+        doing = " and ".join(map(_describe, for_peers))[:_LONGEST_REASON]
+        if call := waits.engine_call():
+            doing += f", within {call}"
         with self._posting:
             self._post(
                 awaited=[wait.peer for wait in for_peers],
-                doing=" and ".join(map(_describe, for_peers))[:_LONGEST_REASON],
+                doing=doing,
                 blocked_from=own.blocked_from if goes_on else now,
                 blocked_until=now,
             )
