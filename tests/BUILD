@@ -29,7 +29,9 @@ filegroup(
         deps = [
             "//examples",
             "//python/meshwright",
+            "//tools",
             "//tools/benchmarks",
+            "//tools/survival",
         ],
     )
     for marker, ranks in {

@@ -127,9 +127,13 @@ def hand_over(layouts, folder, source=None):
         if source is not None:
             assert_same(engine.full_state_dict(), expected["next"], EXACT)
         source = folder / f"step-{step + 1}"
-        engine.save_checkpoint(source, extra={"step": step + 1})
+        with mock.patch.object(stores, "SMALLEST_MAPPED", 1):
+            saving = engine.save_checkpoint(source, wait=False, extra={"step": step + 1})
+        copies = engine._checkpoints._snapshot._copies.values()
+        assert any(each.untyped_storage().filename for each in copies) == bool(on_disk)
         record = {"saved": everything(engine)}
         train(engine, GPT2, [step + 1])
+        saving.result()
         record["next"] = engine.full_state_dict()
         on_first_rank(partial(torch.save, record, source.with_suffix(".pt")))
     return source

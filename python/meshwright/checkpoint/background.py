@@ -17,6 +17,7 @@ from meshwright.checkpoint.shards import Part
 from meshwright.comm import Transport
 from meshwright.comm.gloo import GlooTransport
 from meshwright.mesh.world import World
+from meshwright.sharding.placement import Store
 from meshwright.sharding.stores import Stores, page_out
 
 
@@ -37,9 +38,11 @@ unreported: dict[Saving, BaseException] = {}  # the failures that nobody has ask
 
 
 class Snapshot:
-    """Host memory for a copy of what a rank saves. Later saves reuse it."""
+    """A copy of what a rank saves, on the host or, for state that is there, in `offload_dir`.
+    Later saves reuse its room."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device, offload_dir: str | None) -> None:
+        self._stores = Stores(device, offload_dir)
         self._copies: dict[str, Tensor] = {}
 
     def take(self, parts: Mapping[str, Part]) -> dict[str, Part]:
@@ -47,17 +50,17 @@ class Snapshot:
         for name, part in parts.items():
             values, copy = part.values, self._copies.get(name)
             if copy is None or (copy.shape, copy.dtype) != (values.shape, values.dtype):
-                copy = self._copies[name] = _room_for(values)
+                copy = self._copies[name] = self._room_for(values)
             copy.copy_(values, non_blocking=True)
-            page_out([values])
+            page_out([values, copy])
         for device in {part.values.device for part in parts.values() if part.values.is_cuda}:
             torch.cuda.current_stream(device).synchronize()
         return {name: replace(part, values=self._copies[name]) for name, part in parts.items()}
 
-
-def _room_for(values: Tensor) -> Tensor:
-    with torch.inference_mode(False):
-        return Stores(values.device, None).zeros("host", values.shape, values.dtype, travels=True)
+    @torch.inference_mode(False)
+    def _room_for(self, values: Tensor) -> Tensor:
+        store: Store = "disk" if self._stores.has_on_disk(values) else "host"
+        return self._stores.zeros(store, values.shape, values.dtype, travels=values.is_cuda)
 
 
 class _Writer:

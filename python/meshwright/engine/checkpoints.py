@@ -32,7 +32,8 @@ class Checkpoints:
     def __init__(self, blueprint: Blueprint, lockstep: Lockstep) -> None:
         self._model, self._scheduler = blueprint.model, blueprint.lr_scheduler
         self._grid, self._lockstep = blueprint.grid, lockstep
-        self._run, self._snapshot = secrets.token_hex(8), Snapshot()
+        self._run = secrets.token_hex(8)
+        self._snapshot = Snapshot(self._grid.device, blueprint.strategy.offload_dir)
         self._saving: Saving | None = None
 
     def save(

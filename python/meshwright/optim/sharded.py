@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -191,8 +191,9 @@ class ShardedOptimizer:
                 inside.close()
 
         with ExitStack() as inside, optimizer.register_step_post_hook(leave) as hook:
-            optimizer._optimizer_step_pre_hooks.move_to_end(self._hook.id)
-            optimizer._optimizer_step_post_hooks.move_to_end(hook.id, last=False)
+            hooks: Any = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+            hooks[0].move_to_end(self._hook.id)
+            hooks[1].move_to_end(hook.id, last=False)
             self._inside_step = enter
             try:
                 optimizer.step()

@@ -43,6 +43,9 @@ class Stores:
             return _pinned(tensor)
         return tensor
 
+    def has_on_disk(self, tensor: Tensor) -> bool:
+        return self._folder is not None and tensor.untyped_storage().filename is not None
+
     def update(self, work: Callable[[], None], on_disk: Sequence[Tensor]) -> Future[None]:
         """Runs `work` after all that came before. Its tensors `on_disk` are read while the one
         before it runs, and are written back while later ones do."""

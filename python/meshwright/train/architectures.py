@@ -1,11 +1,11 @@
 """Finds the class and the config of any transformers model by name, without reading its weights."""
 
-from pathlib import Path
 from typing import Any
 
 import transformers
 
 from meshwright.errors import UnsupportedError
+from meshwright.train.pretrained import read_config
 
 # For a config that names no class of transformers, the first of these that knows it decides.
 _FALLBACKS = (
@@ -23,14 +23,7 @@ _WHAT_WORKS = (
 
 def load_architecture(name: str) -> tuple[type[Any], Any]:
     """The class that the model was saved from, and its config."""
-    source = str(Path(name).expanduser()) if name.startswith("~") else name
-    try:
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # the hub client and transformers raise types of their own
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise UnsupportedError(
-            f"Cannot load the configuration of the model '{name}': {reason}. {_WHAT_WORKS}"
-        ) from error
+    config = read_config(name, _WHAT_WORKS)
     for architecture in config.architectures or ():
         model_class: Any = getattr(transformers, architecture, None)
         if getattr(model_class, "config_class", None) is type(config):

@@ -21,10 +21,14 @@ _WHAT_WORKS = (
 )
 
 
+def read_config(name: str, advice: str = _WHAT_WORKS) -> PretrainedConfig:
+    with _explained(name, "configuration", advice):
+        return transformers.AutoConfig.from_pretrained(_expand(name), trust_remote_code=False)
+
+
 def load_config(name: str, seq_len: int) -> PretrainedConfig:
     """The model's configuration, which is enough to refuse most models before their download."""
-    with _explained(name, "configuration"):
-        config = transformers.AutoConfig.from_pretrained(_expand(name), trust_remote_code=False)
+    config = read_config(name)
     if not _is_causal(config):
         raise UnsupportedError(
             f"The model '{name}' is a {config.model_type} model, which does not predict the next "
@@ -106,7 +110,7 @@ def _expand(name: str) -> str:
 
 
 @contextmanager
-def _explained(name: str, part: str) -> Iterator[None]:
+def _explained(name: str, part: str, advice: str = _WHAT_WORKS) -> Iterator[None]:
     """The hub client, transformers, safetensors and tokenizers each raise types of their own."""
     try:
         yield
@@ -117,5 +121,5 @@ def _explained(name: str, part: str) -> Iterator[None]:
         is_folder = Path(_expand(name)).is_dir()
         where = "from its folder" if is_folder else "from the hub, and no folder has that name"
         raise UnsupportedError(
-            f"Cannot load the {part} of the model '{name}' {where}: {reason}. {_WHAT_WORKS}"
+            f"Cannot load the {part} of the model '{name}' {where}: {reason}. {advice}"
         ) from error
