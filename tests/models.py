@@ -81,6 +81,12 @@ def stock_model(family, **changes):
     return kind(kind.config_class(**{**settings, **changes})).train()
 
 
+def checkpointing_mixtral():
+    model = stock_model("mixtral")
+    model.gradient_checkpointing_enable()
+    return model
+
+
 def text_batch(generator):
     def draw(low, high):
         return int(torch.randint(low, high, (), generator=generator))

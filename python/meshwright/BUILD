@@ -27,6 +27,7 @@ py_library(
 
 BASE = [
     "errors.py",
+    "files.py",
     "processes.py",
     "strategy.py",
 ]

@@ -11,7 +11,7 @@ import transformers
 
 import meshwright as mw
 from meshwright.mesh import current_world
-from tests.models import FAMILIES, stock_case, stock_model, text_batch
+from tests.models import FAMILIES, checkpointing_mixtral, stock_case, stock_model, text_batch
 from tests.parity import assert_same, check, gradients_of, plain_backward, start
 
 SCHEDULES = pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble"])
@@ -102,12 +102,7 @@ def test_halves_give_what_they_give_without_a_pipeline(schedule, precision, auto
 
 @pytest.mark.ranks(2)
 def test_transformers_own_checkpointing():
-    def model():
-        built = stock_model("mixtral")
-        built.gradient_checkpointing_enable()
-        return built
-
-    check(replace(stock_case("mixtral"), model=model), pp=2)
+    check(replace(stock_case("mixtral"), model=checkpointing_mixtral), pp=2)
 
 
 @pytest.mark.ranks(2)

@@ -20,6 +20,7 @@ from tests.models import (
     CLASSIFIER,
     FAMILIES,
     Classifier,
+    checkpointing_mixtral,
     classifier_batch,
     stock_case,
     stock_model,
@@ -55,12 +56,7 @@ def test_options(options):
 
 @pytest.mark.ranks(2)
 def test_transformers_own_checkpointing():
-    def model():
-        built = stock_model("mixtral")
-        built.gradient_checkpointing_enable()
-        return built
-
-    check(replace(stock_case("mixtral"), model=model), zero=3)
+    check(replace(stock_case("mixtral"), model=checkpointing_mixtral), zero=3)
 
 
 @pytest.mark.ranks(3, backends=BOTH)

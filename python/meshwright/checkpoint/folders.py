@@ -23,6 +23,7 @@ from meshwright.checkpoint.manifest import (
     NewerFormatError,
     read_manifest,
 )
+from meshwright.files import make_folders, sync, write_durably
 
 MARKER = ".meshwright-saving"
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -114,26 +115,6 @@ def prune(root: Path, run: str, keep: int) -> None:
                     sync(folder)
         except OSError as error:
             warnings.warn(f"Could not delete the old checkpoint {folder}: {error}", stacklevel=2)
-
-
-def make_folders(folder: Path) -> None:
-    missing = [each for each in (folder, *folder.parents) if not each.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for each in missing:
-        sync(each.parent)
-
-
-def write_durably(path: Path, data: bytes) -> None:
-    path.write_bytes(data)
-    sync(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

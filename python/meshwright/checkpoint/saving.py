@@ -15,6 +15,7 @@ from meshwright.checkpoint.manifest import INDEX, Manifest
 from meshwright.checkpoint.shards import BLOCK, Part, write_shards
 from meshwright.checkpoint.together import together
 from meshwright.comm import Transport
+from meshwright.files import write_durably
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _publish(save: Save, shards: Path, reports: Sequence[Mapping[str, Any]]) -> 
         "notes": merge_notes([report["notes"] for report in reports]),
     }
     text = json.dumps(index, separators=(",", ":")).encode()
-    folders.write_durably(shards / INDEX, text)
+    write_durably(shards / INDEX, text)
     manifest = Manifest(
         shards=shards.name,
         sizes={INDEX: len(text)} | {name: facts["size"] for name, facts in files.items()},

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from meshwright.checkpoint import folders, optimizers
+from meshwright.checkpoint import optimizers
 from meshwright.checkpoint.manifest import CheckpointError, refuse
 from meshwright.checkpoint.optimizers import OptimizerState
 from meshwright.checkpoint.saving import merge_notes
 from meshwright.checkpoint.together import together
 from meshwright.checkpoint.values import decode, dtype_named, name_of_dtype
+from meshwright.files import make_folders, sync
 from meshwright.mesh import Grid
 from meshwright.optim.hybrid import rule_of
 from meshwright.sharding import Parameters
@@ -25,7 +26,7 @@ _SAFETENSORS = ".safetensors"
 def write_file(path: Path, contents: Mapping[str, Any]) -> None:
     """Replaces the file atomically. The next save reuses what a killed one leaves."""
     path = path.resolve()
-    folders.make_folders(path.parent)
+    make_folders(path.parent)
     draft = path.with_name(f".{path.name}.saving")
     try:
         with draft.open("wb") as file:
@@ -33,11 +34,11 @@ def write_file(path: Path, contents: Mapping[str, Any]) -> None:
                 _write_safetensors(draft, contents)
             else:
                 _write_torch(file, contents)
-        folders.sync(draft)
+        sync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-    folders.sync(path.parent)
+    sync(path.parent)
 
 
 def read_file(path: Path) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Fills a model's folder so that an interrupted save leaves no half-written file in it."""
 
-import os
 import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from meshwright.files import sync
 
 INDEX = "model.safetensors.index.json"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -26,7 +27,7 @@ def publishing(folder: Path) -> Iterator[Path]:
         files = [path for path in staging.rglob("*") if path.is_file()]
         for path in files:
             path.chmod(mode)  # safetensors makes files that only their owner can read
-            _sync(path)
+            sync(path)
         _move(staging, folder, sorted(str(path.relative_to(staging)) for path in files))
 
 
@@ -35,7 +36,7 @@ def _move(staging: Path, folder: Path, names: list[str]) -> None:
     # The index goes first and comes last, so that it never lists a mix of old and new shards.
     if INDEX in weights and any((folder / name).exists() for name in weights - {INDEX}):
         (folder / INDEX).unlink(missing_ok=True)
-        _sync(folder)
+        sync(folder)
     for name in sorted(names, key=lambda name: name == INDEX):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(folder / name)
@@ -44,7 +45,7 @@ def _move(staging: Path, folder: Path, names: list[str]) -> None:
         if weights and _WEIGHTS.fullmatch(path.name) and path.name not in weights:
             path.unlink()
     for each in {folder, folder.parent, *((folder / name).parent for name in names)}:
-        _sync(each)
+        sync(each)
 
 
 def _ordinary_mode(folder: Path) -> int:
@@ -54,11 +55,3 @@ def _ordinary_mode(folder: Path) -> int:
     mode = probe.stat().st_mode
     probe.unlink()
     return mode
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -137,9 +137,14 @@ def compare(
     plain_optimizer: MakeOptimizer | None = None,
     steps: int = 2,
     tolerance: tuple[float, float] = EXACT,
+    follows: bool = False,
     **settings: Any,
 ) -> Parity:
-    """Runs on every rank, and raises `MismatchError` at the first difference from one process."""
+    """Runs on every rank, and raises `MismatchError` at the first difference from one process.
+
+    If that process `follows`, it starts each step from the engine's weights. In a deep ReLU
+    network, the rounding of one step can grow past any bound in the next.
+    """
     plain = case.build()
     engine = start(copy.deepcopy(plain), optimizer, criterion=case.criterion, **settings)
     reference = (plain_optimizer or optimizer)(plain.parameters())
@@ -174,6 +179,8 @@ def compare(
         weights = dict(plain.named_parameters())
         assert_same({name: state[name] for name in weights}, weights, tolerance, "updated value")
         assert_replicas_identical(engine)
+        if follows:
+            plain.load_state_dict(state)
         if step == steps - 1:
             assert_copies_identical({name: state[name] for name in weights})
         losses.append(loss)

@@ -108,7 +108,7 @@ def compare_in_fp32(case: Case, strategy: Strategy) -> Parity:
         return strategy.pp + 1 + rank % 2 if step == 0 else 1 - rank % 2
 
     ours, plain = partial(HybridAdam, **_ADAM), partial(torch.optim.AdamW, **_ADAM)
-    return compare(replace(case, count=count), ours, plain, **asdict(exact))
+    return compare(replace(case, count=count), ours, plain, follows=True, **asdict(exact))
 
 
 def compare_resumed(case: Case, engine: Engine) -> None:

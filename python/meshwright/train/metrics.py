@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from meshwright.checkpoint.folders import sync
+from meshwright.files import sync
 from meshwright.train.events import StepMetrics
 
 

@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from meshwright.checkpoint.folders import MARKER as BEING_CHANGED
-from meshwright.checkpoint.folders import make_folders, sync, write_durably
 from meshwright.checkpoint.manifest import MANIFEST
 from meshwright.errors import UnsupportedError
+from meshwright.files import make_folders, sync, write_durably
 from meshwright.train.metrics import MetricsFile
 
 _MARKER = ".meshwright-run"

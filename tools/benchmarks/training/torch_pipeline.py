@@ -57,7 +57,8 @@ def torch_pipeline(workload: Workload, *, zero_bubble: bool) -> TrainStep:
     vocabulary, loss_function = model.config.vocab_size, model.loss_function
 
     def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
-        return loss_function(logits, labels, vocabulary)
+        # The schedule's own scaling would divide a weight that two chunks share twice.
+        return loss_function(logits, labels, vocabulary) / microbatches
 
     rank_of = [*range(ranks), *reversed(range(ranks))] if zero_bubble else list(range(ranks))
     count = len(rank_of)
@@ -69,9 +70,9 @@ def torch_pipeline(workload: Workload, *, zero_bubble: bool) -> TrainStep:
     stages = [PipelineStage(chunk, number, count, device) for number, chunk in chunks.items()]
     microbatches = workload.ranks * workload.rows_per_rank // workload.micro_rows
     if zero_bubble:
-        schedule = ScheduleZBVZeroBubble(stages, microbatches, loss_of)
+        schedule = ScheduleZBVZeroBubble(stages, microbatches, loss_of, scale_grads=False)
     else:
-        schedule = Schedule1F1B(stages[0], microbatches, loss_of)
+        schedule = Schedule1F1B(stages[0], microbatches, loss_of, scale_grads=False)
 
     parameters = list(nn.ModuleList(chunks.values()).parameters())
     optimizer = torch.optim.AdamW(parameters, fused=True, **ADAMW)
@@ -94,7 +95,7 @@ def torch_pipeline(workload: Workload, *, zero_bubble: bool) -> TrainStep:
         clip_grads_with_norm_(parameters, CLIP_GRAD_NORM, squares.sqrt())
         optimizer.step()
         optimizer.zero_grad()
-        return torch.stack(losses).mean().item() if losses else None
+        return torch.stack(losses).sum().item() if losses else None
 
     return step
 
