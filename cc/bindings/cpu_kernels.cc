@@ -22,6 +22,12 @@ void ApplyDropout(Tensor out, Tensor input, float probability, uint64_t seed, in
                   ReadDropout(probability, seed)});
 }
 
+void CopyAside(Tensor out, Tensor input, int64_t queue) {
+  Run(ActiveCpuKernels().copy_aside, queue,
+      CopyAsideArgs{Data<std::byte>(out, DType::kUInt8, input.size),
+                    Data<std::byte>(input, DType::kUInt8, input.size), input.size});
+}
+
 void RmsNorm(Tensor out, Tensor input, Tensor weight, MaybeTensor gradient, MaybeTensor partials,
              float eps, int64_t queue) {
   const int64_t width = weight.size;
@@ -98,6 +104,7 @@ void Attention(const StridedTensor& out, const StridedTensor& query, const Strid
 
 void BindCpuKernels(pybind11::module_& module) {
   module.def("dropout", ApplyDropout);
+  module.def("copy_aside", CopyAside);
   module.def("rms_norm", RmsNorm);
   module.def("product", Product);
   module.def("attention", Attention);

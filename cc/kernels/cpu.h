@@ -3,6 +3,7 @@
 // On a GPU, torch's own norms, dropout and attention are the fast ones.
 #pragma once
 
+#include <cstddef>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,13 @@ struct DropoutArgs {
   DType dtype;
   int64_t size;
   Dropout dropout;
+};
+
+// Copies bytes that will not be read soon. Writing past the caches spares reading `out` first.
+struct CopyAsideArgs {
+  std::byte* out;
+  const std::byte* input;
+  int64_t size;
 };
 
 // RMS norm over each row. Backward, where `gradient` is given: `out` receives the input's gradient.
@@ -63,6 +71,7 @@ struct AttentionArgs {
 
 struct CpuKernels : Kernels {
   void (*dropout)(const DropoutArgs&, Launch);
+  void (*copy_aside)(const CopyAsideArgs&, Launch);
   void (*rms_norm)(const RmsNormArgs&, Launch);
   void (*product)(const ProductArgs&, Launch);
   void (*attention)(const AttentionArgs&, Launch);

@@ -36,6 +36,23 @@ void Round(const RoundArgs& args, Launch launch) {
   });
 }
 
+void CopyAside(const CopyAsideArgs& args, Launch launch) {
+  ForRanges(args.size, 64 * kGrain, launch, [&](int64_t at, int64_t end) {
+#ifdef __SSE2__  // Arm's memcpy writes whole lines without reading them
+    constexpr int64_t kWidth = sizeof(__m128i);
+    for (; at < end && reinterpret_cast<uintptr_t>(args.out + at) % kWidth; ++at) {
+      args.out[at] = args.input[at];
+    }
+    for (; at + kWidth <= end; at += kWidth) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(args.out + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(args.input + at)));
+    }
+    _mm_sfence();
+#endif
+    std::memcpy(args.out + at, args.input + at, end - at);
+  });
+}
+
 void ApplyDropout(const DropoutArgs& args, Launch launch) {
   WithFloatType(args.dtype, [&]<class T>(T) {
     ForRanges(args.size, kGrain, launch, [&](int64_t begin, int64_t end) {

@@ -10,5 +10,8 @@
 #include <cstring>
 #include <type_traits>
 #include <vector>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 #include "cc/kernels/cpu.h"

@@ -31,6 +31,7 @@ constinit const CpuKernels kKernels = {
         .rotary = Rotary,
     },
     ApplyDropout,
+    CopyAside,
     RmsNorm,
     Product,
     Attention,

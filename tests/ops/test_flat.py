@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from meshwright.ops import accumulate, native, reduce_into, round_stochastically, sum_squares
+from meshwright.ops.flat import copy_aside
 from tests.ops.comparison import assert_near, unaligned
 
 SIZES = pytest.mark.parametrize("size", [1, 37, 70001])
@@ -22,6 +23,15 @@ def test_accumulate(device, dtype, source_type, size):
     assert_near(out[1:-1], source.double() * 2.5, dtype)
     assert out[0].isnan()
     assert out[-1].isnan()
+
+
+@pytest.mark.parametrize("size", [1, 3, 37, 700001])
+def test_copy_aside(device, dtype, size):
+    source = unaligned(size, dtype=dtype, device=device, skip=3)
+    out = torch.full((size + 2,), torch.nan, dtype=dtype, device=device)
+    copy_aside(out[1:-1], source)
+    assert torch.equal(out[1:-1], source)
+    assert out[[0, -1]].isnan().all()
 
 
 @HALVES

@@ -113,7 +113,10 @@ def test_the_update_scales_writes_copies_and_skips_on_nan(device, kind, half):
     twin.grad = gradient * 0.5
     plain = kind([twin], lr=0.1)
     segments = [Segment(twin, master, gradient, rounded, number=0)]
-    update = partial(fused.update, kind.rule, plain.param_groups[0], states, segments)
+
+    def update(scale):
+        (call,) = fused.prepare(kind.rule, plain.param_groups[0], states, segments, scale)
+        call()
 
     before = master.clone(), rounded.clone()
     update(torch.tensor(torch.nan, device=device))

@@ -8,6 +8,7 @@ from torch import nn
 
 import meshwright as mw
 from meshwright.mesh import Share
+from meshwright.ops.memory import Recycler
 from meshwright.sharding.layout import ALIGNMENT, CAPACITY_BOUNDS, Kind, lay_out
 from tests.parity import start
 
@@ -26,6 +27,15 @@ def test_layout_keeps_order_and_kinds_apart_and_gives_a_large_tensor_its_own_chu
     ]
     assert [slot.start for slot in layouts[0].slots] == [0, ALIGNMENT]
     assert layouts[0].size(shards=3) == 3 * ALIGNMENT
+
+
+def test_room_is_reused_once_no_view_of_it_is_left():
+    recycler, cpu = Recycler(), torch.device("cpu")
+    view = recycler.empty(2**20, torch.float32, cpu)[:5]
+    first = view.data_ptr()
+    second = recycler.empty(2**20, torch.float32, cpu)
+    del view
+    assert second.data_ptr() != first == recycler.empty(2**20, torch.float16, cpu).data_ptr()
 
 
 def deep_model():

@@ -17,6 +17,7 @@ from meshwright.checkpoint.shards import Part
 from meshwright.comm import Transport
 from meshwright.comm.gloo import GlooTransport
 from meshwright.mesh.world import World
+from meshwright.ops.flat import copy_aside
 from meshwright.sharding.placement import Store
 from meshwright.sharding.stores import Stores, page_out
 
@@ -51,7 +52,7 @@ class Snapshot:
             values, copy = part.values, self._copies.get(name)
             if copy is None or (copy.shape, copy.dtype) != (values.shape, values.dtype):
                 copy = self._copies[name] = self._room_for(values)
-            copy.copy_(values, non_blocking=True)
+            copy_aside(copy, values)
             page_out([values, copy])
         for device in {part.values.device for part in parts.values() if part.values.is_cuda}:
             torch.cuda.current_stream(device).synchronize()

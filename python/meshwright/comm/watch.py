@@ -52,6 +52,7 @@ class Watch:
             self._stopping.set()
             self._thread.join()
             self._report_uncaught_error()
+            self._notices = None  # the peers keep theirs of this rank
 
     def report(self, reason: str) -> str:
         """Says that the job cannot go on. Returns the first reason that any rank gave for that."""

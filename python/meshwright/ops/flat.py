@@ -21,6 +21,15 @@ def accumulate(out: Tensor, source: Tensor, factor: Factor = None, add: bool = T
         )
 
 
+def copy_aside(out: Tensor, source: Tensor) -> None:
+    """`out.copy_(source)`, for a copy of the same type that nobody reads soon."""
+    if source.is_cpu and out.is_cpu and source.is_contiguous() and source.numel() > 1:
+        as_bytes = (each.detach().view(-1).view(torch.uint8) for each in (out, source))
+        native.run("copy_aside", out.device, *as_bytes)
+    else:
+        out.copy_(source, non_blocking=True)
+
+
 def reduce_into(out: Tensor, inputs: Sequence[Tensor], op: str = "sum") -> None:
     """Combines `inputs` in order by "sum", "max" or "min". `out` may be one of them."""
     native.run("reduce", out.device, out, list(inputs), op)

@@ -7,6 +7,7 @@ page of it in again: a quarter of a GPT-2 step on a fast processor.
 import ctypes
 import math
 import mmap
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 _HUGE_PAGE = 2**21
-_TOO_LARGE_FOR_THE_HEAP = 2**27  # bytes
+_TOO_LARGE_TO_KEEP = 2**27  # bytes, as an embedding has, whose room others need in between
 
 _libc = ctypes.CDLL(None)
 
@@ -39,18 +40,40 @@ def long_lived_zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.d
     size = math.prod(shape)
     if device.type != "cpu" or size * dtype.itemsize < _HUGE_PAGE:
         return torch.zeros(shape, dtype=dtype, device=device)
+    return (
+        torch.frombuffer(_mapping(size * dtype.itemsize), dtype=dtype, count=size)
+        .view(shape)
+        .detach()
+    )
+
+
+class Recycler:
+    """Room for one chunk after another. In the heap, small tensors would settle in the hole that
+    each leaves, and the heap would grow by about a chunk each time. So on the CPU they take turns
+    in a few mappings of their own, which keep their pages."""
+
+    def __init__(self) -> None:
+        self._free: list[mmap.mmap] = []
+
+    def empty(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        needed = size * dtype.itemsize
+        if device.type != "cpu" or needed < _HUGE_PAGE:
+            return torch.empty(size, dtype=dtype, device=device)
+        if needed >= _TOO_LARGE_TO_KEEP:
+            return long_lived_zeros((size,), dtype, device)
+        memory = self._free.pop() if self._free else None
+        if memory is None or len(memory) < needed:
+            memory = _mapping(needed)
+        tensor = torch.frombuffer(memory, dtype=dtype, count=size)
+        weakref.finalize(tensor.untyped_storage(), self._free.append, memory)
+        return tensor
+
+
+def _mapping(size: int) -> mmap.mmap:
     # Linux aligns a mapping to huge pages if it is a whole number of them. The part past the last
     # whole one keeps small pages, so the rounding costs no memory.
-    pages, rest = divmod(size * dtype.itemsize, _HUGE_PAGE)
+    pages, rest = divmod(size, _HUGE_PAGE)
     memory = mmap.mmap(-1, (pages + bool(rest)) * _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):  # a kernel without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE, 0, pages * _HUGE_PAGE)
-    return torch.frombuffer(memory, dtype=dtype, count=size).view(shape).detach()
-
-
-def short_lived(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Room for a chunk. In the heap, small tensors would settle in the hole that a very large one
-    leaves, and the next of its kind would need as much again. So that gets a mapping of its own."""
-    if device.type == "cpu" and size * dtype.itemsize >= _TOO_LARGE_FOR_THE_HEAP:
-        return long_lived_zeros((size,), dtype, device)
-    return torch.empty(size, dtype=dtype, device=device)
+    return memory

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from meshwright.mesh import REPLICA_AXIS, Grid
-from meshwright.ops.memory import short_lived
 from meshwright.optim import reconcile
 from meshwright.sharding.layout import Layout, Slot
 from meshwright.sharding.placement import Footprint, Home
@@ -64,6 +63,10 @@ class Chunk:
         store = "host" if self.home.state == "disk" else self.home.state
         return self._stores.zeros(store, (self.length,), dtype, travels=True)
 
+    def new_gradient(self, size: int) -> Tensor:
+        """Room on the device, for a while."""
+        return self._stores.local_gradients.empty(size, torch.float32, self.device)
+
     def await_update(self) -> None:
         """Returns once no other thread works on the shard, its gradient or its state."""
 
@@ -109,7 +112,7 @@ class ShardedChunk(Chunk):
         if self.shards.size == 1 and self.home.weights_on_device:
             whole = shard if copy is None else copy
         else:
-            whole = short_lived(self.size, self.kind.dtype, self.device)
+            whole = self._stores.gathered_weights.empty(self.size, self.kind.dtype, self.device)
 
         def fill() -> None:
             source = shard if copy is None else copy

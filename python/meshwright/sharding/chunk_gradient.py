@@ -16,7 +16,7 @@ from torch import Tensor
 from meshwright.comm import Lane, Pending
 from meshwright.ops import sum_squares
 from meshwright.ops.gradients import Destination
-from meshwright.ops.memory import long_lived_zeros, short_lived
+from meshwright.ops.memory import long_lived_zeros
 from meshwright.optim import Segment
 from meshwright.sharding.chunk import Chunk
 from meshwright.sharding.layout import Slot
@@ -112,7 +112,7 @@ class ChunkGradient:
         chunk.await_update()
 
         def through_device() -> None:
-            staged = torch.empty_like(shard, device=chunk.device)
+            staged = chunk.new_gradient(chunk.length)
             work(staged.copy_(shard, non_blocking=True) if reads else staged)
             parts = [self.to_measure(staged, slot) for slot in chunk.slots]
             self.squares = sum_squares(parts, chunk.device)
@@ -124,7 +124,7 @@ class ChunkGradient:
     def _reopen(self) -> None:
         self.dirty = True
         if self._transient:
-            self._local = short_lived(self.chunk.size, torch.float32, self.chunk.device)
+            self._local = self.chunk.new_gradient(self.chunk.size)
         elif self.scattered:
             # The other shards' slices have gone to their owners, and must not go again.
             self._pending.wait()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from meshwright.comm import Transport
 from meshwright.mesh import Box
-from meshwright.ops.memory import short_lived
+from meshwright.ops.memory import long_lived_zeros
 
 Wanted = tuple[torch.Size, torch.dtype, Iterable[tuple[Box, Tensor]]]  # with this rank's pieces
 
@@ -38,7 +38,7 @@ def _padded_bytes(wanted: Wanted) -> int:
 
 def _join_bucket(bucket: Sequence[Wanted], ranks: Transport) -> list[Tensor]:
     sizes = [_padded_bytes(each) // 8 for each in bucket]
-    words = short_lived(sum(sizes), torch.int64, ranks.device).zero_()
+    words = long_lived_zeros((sum(sizes),), torch.int64, ranks.device)  # and so not in the heap
     wholes = []
     for (shape, dtype, pieces), room in zip(bucket, words.split(sizes), strict=True):
         wholes.append(room.view(dtype)[: shape.numel()].view(shape))

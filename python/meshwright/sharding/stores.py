@@ -14,7 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from meshwright.ops.memory import long_lived_zeros
+from meshwright.ops.memory import Recycler, long_lived_zeros
 from meshwright.sharding.placement import Store
 
 SMALLEST_MAPPED = 2**16  # bytes; less stays in the host's ordinary memory
@@ -27,6 +27,7 @@ _libc = ctypes.CDLL(None)
 class Stores:
     def __init__(self, device: torch.device, folder: str | None) -> None:
         self._device, self._folder = device, folder
+        self.gathered_weights, self.local_gradients = Recycler(), Recycler()
         self._updater = ThreadPoolExecutor(1, "meshwright-update")
         self._reader = ThreadPoolExecutor(1, "meshwright-read")
         self._started: Future[None] | None = None  # done once the latest update has begun
