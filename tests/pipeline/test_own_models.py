@@ -258,6 +258,13 @@ class Checkpointed(InPlace):
         return checkpoint(run, self.layers[0](x), use_reentrant=self.reentrant)[:, :5]
 
 
+class Rescaling(InPlace):
+    def forward(self, x):
+        with torch.no_grad():
+            self.layers[0].weight.mul_(2)
+        return super().forward(x)
+
+
 class Counting(InPlace):
     def __init__(self):
         super().__init__()
@@ -275,6 +282,7 @@ class Counting(InPlace):
         (Moody, r"same path .* in place of layers\.1"),
         (partial(Checkpointed, True), "recompute=True"),
         (partial(Checkpointed, False), "recompute=True"),
+        (Rescaling, r"rewrites layers\.0\.weight"),
         (Counting, "changes calls between"),
         (partial(nn.Linear, WIDTH, 5), "needs 2 chunks"),
     ],
