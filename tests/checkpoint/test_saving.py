@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import nullcontext
 from unittest import mock
 
 import numpy as np
@@ -32,6 +33,7 @@ from tests.checkpoint.runs import (
     train,
 )
 from tests.models import CLASSIFIER
+from tests.parity import start
 
 
 @pytest.mark.ranks(2, backends=("native", "gloo"))
@@ -239,3 +241,14 @@ print(read_extra(latest(sys.argv[1])), latest(sys.argv[1] + "/none"), "torch" in
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, "-c", program, tmp_path], env=environment)
     assert output == b"{'step': 3} None False\n"
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("direct", [True, False])
+def test_files_of_many_writes_load_with_or_without_direct_writes(direct, tmp_path):
+    saved, loaded = (start(torch.nn.Linear(3001, 3001), None) for _ in range(2))
+    refusing = mock.patch("fcntl.fcntl", side_effect=OSError(errno.EINVAL, "no direct writes"))
+    with nullcontext() if direct else refusing:
+        saved.save_checkpoint(tmp_path / "large")
+    loaded.load_checkpoint(tmp_path / "large")
+    assert_equal(everything(loaded), everything(saved))

@@ -6,6 +6,7 @@ and a figure is the median over the turns, after one to warm up, of the slowest 
 """
 
 import argparse
+import os
 import shutil
 import statistics
 import tempfile
@@ -88,6 +89,12 @@ def one_turn(calls: Calls, step: Callable[[], object], folder: Path) -> dict[str
         step()
         saving.result()
 
+    def load_from_the_disk() -> float:
+        for path in filter(Path.is_file, (folder / "plain").rglob("*")):
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return timed(lambda: calls["load"](folder / "plain"))[0]
+
     alone, _ = timed(step)
     stall, saving = timed(lambda: calls["background"](folder / "background"))
     writing, _ = timed(saving.result)
@@ -96,7 +103,7 @@ def one_turn(calls: Calls, step: Callable[[], object], folder: Path) -> dict[str
         "Background save, to its end": stall + writing,
         "Added to a step that runs beside it": timed(step_beside_a_save)[0] - alone,
         "Save": timed(lambda: calls["save"](folder / "plain"))[0],
-        "Load": timed(lambda: calls["load"](folder / "plain"))[0],
+        "Load, with nothing cached": load_from_the_disk(),
     }
 
 

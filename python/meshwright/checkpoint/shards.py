@@ -3,11 +3,13 @@
 Such a file has at most one piece of a tensor, so a rank's n-th file takes the n-th piece of each.
 """
 
+import fcntl
 import json
 import os
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,6 +20,7 @@ from torch import Tensor
 from meshwright.checkpoint.values import name_of_dtype
 from meshwright.comm.transport import as_bytes
 from meshwright.mesh import Box
+from meshwright.ops.memory import long_lived_zeros
 from meshwright.sharding.stores import page_out
 
 BLOCK = 2**20  # bytes under one checksum
@@ -61,11 +64,11 @@ def write_shards(folder: Path, rank: int, parts: Mapping[str, Part]) -> dict[str
         tensors[name] = {"shape": list(part.shape), "dtype": dtype, "pieces": []}
         for number, (box, piece) in enumerate(part.cut(part.values)):
             layers[number][name] = box, piece
-    files = {}
+    files, room = {}, long_lived_zeros((_FLUSH,), torch.uint8, torch.device("cpu")).numpy().data
     for number, layer in layers.items():
         file_name = f"rank-{rank:05d}-{number}.safetensors"
-        with (folder / file_name).open("xb") as file:
-            writer = _Writer(file)
+        with (folder / file_name).open("xb", buffering=0) as file:
+            writer = _Writer(file, room)
             writer.write(memoryview(_header(layer)))
             for name, (box, piece) in layer.items():
                 starts = [each.start for each in box]
@@ -73,8 +76,7 @@ def write_shards(folder: Path, rank: int, parts: Mapping[str, Part]) -> dict[str
                 for data in _bytes_of(piece):
                     writer.write(data)
                 page_out([piece])
-            file.flush()
-            os.fsync(file.fileno())
+            writer.finish()
         files[file_name] = {"size": writer.size, "crc32": writer.checksums}
     return {"files": files, "tensors": tensors}
 
@@ -99,22 +101,31 @@ def _bytes_of(piece: Tensor) -> Iterator[memoryview]:
 
 
 class _Writer:
-    """Takes each block's checksum while it is in the cache, and keeps the disk busy meanwhile."""
+    """Collects bytes in an aligned `room`, takes their checksums while they are in the cache, and
+    writes them past Linux's page cache. That leaves far more of the processor to training."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, room: memoryview) -> None:
+        self._file, self._room, self._filled = file, room, 0
         self.size = 0
         self.checksums: list[int] = []
 
     def write(self, data: memoryview) -> None:
+        self.size += len(data)
         while data:
-            if self.size % BLOCK == 0:
-                self.checksums.append(0)
-            room = BLOCK - self.size % BLOCK
-            head, data = data[:room], data[room:]
-            self.checksums[-1] = zlib.crc32(head, self.checksums[-1])
-            self.size += self._file.write(head)
-            if self.size % _FLUSH == 0:
-                # Linux starts to write these pages out, and does not wait for them.
-                start = self.size - _FLUSH
-                os.posix_fadvise(self._file.fileno(), start, _FLUSH, os.POSIX_FADV_DONTNEED)
+            count = min(len(data), len(self._room) - self._filled)
+            self._room[self._filled : self._filled + count], data = data[:count], data[count:]
+            self._filled += count
+            if self._filled == len(self._room):
+                self._flush(os.O_DIRECT)
+
+    def finish(self) -> None:
+        self._flush(0)  # the file's end is not aligned
+        os.fsync(self._file.fileno())
+
+    def _flush(self, flags: int) -> None:
+        data, self._filled = self._room[: self._filled], 0
+        self.checksums += [zlib.crc32(data[at : at + BLOCK]) for at in range(0, len(data), BLOCK)]
+        with suppress(OSError):  # a file system that has no direct writes
+            fcntl.fcntl(self._file, fcntl.F_SETFL, flags)
+        while data:
+            data = data[self._file.write(data) :]

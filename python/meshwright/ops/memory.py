@@ -60,6 +60,7 @@ class Recycler:
         if device.type != "cpu" or needed < _HUGE_PAGE:
             return torch.empty(size, dtype=dtype, device=device)
         if needed >= _TOO_LARGE_TO_KEEP:
+            self._free.clear()
             return long_lived_zeros((size,), dtype, device)
         memory = self._free.pop() if self._free else None
         if memory is None or len(memory) < needed:
