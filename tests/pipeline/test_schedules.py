@@ -61,7 +61,7 @@ def test_no_cut_has_a_faster_slowest_chunk():
     for _ in range(200):
         costs = [generator.randint(1, 30) for _ in range(9)]
         allowed, count = generator.sample(range(1, 9), 5), generator.randint(1, 6)
-        chunks = balance(costs, dict.fromkeys(allowed, 0), range(count))
+        chunks = balance(costs, dict.fromkeys(allowed, 0), count)
         cuts = [index for index in range(1, 9) if chunks[index] != chunks[index - 1]]
 
         def slowest(cuts, costs=costs):
@@ -69,8 +69,3 @@ def test_no_cut_has_a_faster_slowest_chunk():
 
         assert set(cuts) <= set(allowed) and len(cuts) == count - 1
         assert slowest(cuts) <= 1.01 * min(map(slowest, combinations(sorted(allowed), count - 1)))
-
-
-def test_a_light_chunk_makes_up_for_a_heavy_head():
-    chunks = balance([10] * 12 + [54], dict.fromkeys(range(1, 13), 0), (0, 1, 1, 0))
-    assert [chunks.count(chunk) for chunk in (0, 3)] == [3, 1]

@@ -58,7 +58,7 @@ def cut_model(
             f"{type(model).__name__} calls make only {len(traffic) + 1}{reason}. Use a smaller pp, "
             "or a schedule with fewer chunks."
         )
-    chunks = balance([call.cost for call in found.calls], traffic, stage_of)
+    chunks = balance([call.cost for call in found.calls], traffic, len(stage_of))
 
     holders: defaultdict[int, set[int]] = defaultdict(set)
     for chunk, needed in zip(chunks, parameters_needed(model, found), strict=True):

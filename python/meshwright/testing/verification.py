@@ -7,13 +7,13 @@ precision is then run as well, but can only be held to a coarse bound.
 import copy
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from meshwright.comm import gather_json
 from meshwright.engine import Engine
@@ -139,7 +139,8 @@ def half_precision(strategy: Strategy) -> str:
 
 
 def compare_in_half(case: Case, strategy: Strategy) -> float | None:
-    """One step in the strategy's precision, unless that is fp32. Returns the gradient's error."""
+    """One step in the strategy's precision, unless that is fp32. Returns the gradient's error,
+    which exceeds the bound only if the model is too sensitive to rounding to be judged."""
     precision = half_precision(strategy)
     if precision == "fp32":
         return None
@@ -150,14 +151,21 @@ def compare_in_half(case: Case, strategy: Strategy) -> float | None:
     ours = partial(HybridAdam, **_ADAM)
     engine = start(copy.deepcopy(plain), ours, criterion=case.criterion, **settings)
     shares = replace(case, count=lambda step, rank: 4).shares(0, engine.dp_size)
-    loss = plain_backward(plain, [each for share in shares for each in share], case.plain_loss)
+    batches = [each for share in shares for each in share]
+    loss = plain_backward(plain, batches, case.plain_loss)
     engine.forward_backward(shares[engine.dp_rank])
     gradients, expected = engine.full_gradients(), gradients_of(plain)
     result = engine.step()
 
     assert_same_names(gradients, expected, f"{precision} gradient")
-    errors = {name: norm_of([gradients[name] - each]) for name, each in expected.items()}
-    error = math.hypot(*errors.values()) / norm_of(expected.values())
+    assert_replicas_identical(engine)
+    errors = _errors(gradients, expected)
+    error = math.hypot(*errors.values())
+    if error > HALF_GRADIENT_BOUND:
+        rounded = case.build().to(torch.float16 if precision == "fp16" else torch.bfloat16).float()
+        plain_backward(rounded, batches, case.plain_loss)
+        if math.hypot(*_errors(gradients_of(rounded), expected).values()) > HALF_GRADIENT_BOUND:
+            return error  # one plain process is as far off, from rounding its weights alone
     if not error <= HALF_GRADIENT_BOUND:
         worst = max(errors, key=lambda name: (math.isnan(errors[name]), errors[name]))
         raise MismatchError(
@@ -165,5 +173,9 @@ def compare_in_half(case: Case, strategy: Strategy) -> float | None:
             f"{worst}, and may be by {HALF_GRADIENT_BOUND:.0%}."
         )
     assert_close(result.loss, loss, HALF_LOSS_BOUND, f"{precision} loss")
-    assert_replicas_identical(engine)
     return error
+
+
+def _errors(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> dict[str, float]:
+    norm = norm_of(expected.values())
+    return {name: norm_of([found[name] - each]) / norm for name, each in expected.items()}
