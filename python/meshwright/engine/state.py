@@ -69,15 +69,8 @@ def load_state_dict(
     mismatches, copies = outcome
     found = given if streams else {each: copies[each] for each in parameters.shares}
     loaded = {each: value.reshape(parameters.shares[each].shape) for each, value in found.items()}
-    read, runs = first_ranks_values(loaded, grid), parameters.runs()
+    parameters.load(loaded, first_ranks_values(loaded, grid))
     with torch.no_grad():
-        for parameter in loaded:
-            pieces = (
-                list(parameters.pieces(parameter, runs[parameter])) if parameter in runs else []
-            )
-            boxes = read(parameter, [box for box, _ in pieces])
-            for (_, view), value in zip(pieces, boxes, strict=True):
-                view.copy_(value)
         for buffer in model.buffers():
             buffer.copy_(copies[buffer])
     publish_loaded(parts)

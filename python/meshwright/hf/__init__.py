@@ -2,7 +2,7 @@
 
 from meshwright.hf.captures import captured_outputs
 from meshwright.hf.examples import example_batch
-from meshwright.hf.export import export, save_pretrained
+from meshwright.hf.export import export
 from meshwright.hf.fusions import fused_forward, is_transposed_linear
 from meshwright.hf.models import (
     control_caches,
@@ -27,7 +27,6 @@ __all__ = [
     "last_before_loss",
     "output_heads",
     "reading_weights_with",
-    "save_pretrained",
     "shrunken",
     "without_caches",
 ]

@@ -20,12 +20,6 @@ from meshwright.hf.shards import Shards
 Entries = Mapping[str, tuple[Sequence[int], torch.dtype]]
 
 
-def save_pretrained(model: Any, folder: Path) -> None:
-    """`model.save_pretrained(folder)`. Files in `folder` that are not the model's stay."""
-    with publishing(folder) as staging:
-        model.save_pretrained(str(staging))
-
-
 def export(
     model: Any,
     folder: Path,

@@ -169,9 +169,7 @@ class Parameters:
 
     def runs(self) -> dict[Tensor, Tensor]:
         """Views of this rank's runs, in master precision. After writing to them, `publish`."""
-        self.put_away()
-        for chunk in self.chunks:
-            chunk.take_in_edits()
+        self._bring_runs_up_to_date()
         places = self._slots.items()
         return {each: chunk.owned_part(chunk.precise, slot) for each, (chunk, slot) in places}
 
@@ -212,11 +210,16 @@ class Parameters:
         chosen = self.shares if parameters is None else parameters
         return self.join(self.runs(), {each: self.precise_type(each) for each in chosen})
 
-    def load(self, read: Reader) -> None:
-        self.put_away()
-        for parameter in self.shares:
+    def load(self, parameters: Iterable[Tensor], read: Reader) -> None:
+        """Writes to the runs of these parameters. `publish` comes next."""
+        self._bring_runs_up_to_date()
+        for parameter in parameters:
             self._fill(parameter, read)
-        self.publish()
+
+    def _bring_runs_up_to_date(self) -> None:
+        self.put_away()
+        for chunk in self.chunks:
+            chunk.take_in_edits()
 
     @torch.no_grad()
     def _fill(self, parameter: Tensor, read: Reader) -> None:
